@@ -1,0 +1,15 @@
+#![doc = include_str!("../README.md")]
+
+mod compiler;
+mod device;
+mod error;
+mod run_id;
+mod stop;
+
+pub use candle_core;
+
+pub use compiler::{require_compile_toolchain, runtime_c_compiler};
+pub use device::{DeviceChoice, DeviceSelection, PassedOver, select_device};
+pub use error::{Error, Result};
+pub use run_id::generate_run_id;
+pub use stop::StopSignal;

@@ -1,0 +1,27 @@
+//! The view of a state that rekindle's own crates save and restore through.
+//!
+//! It is public only because they are separate crates, and may change in any release.
+
+mod live;
+pub mod memory;
+mod plan;
+mod settings;
+
+pub use live::{Live, LiveComponent, LiveTensor, LiveValue};
+pub use plan::{Outline, Plan, StoredComponent, StoredTensor, Target};
+
+pub use crate::json::{Json, canonical};
+
+pub(crate) fn child_path(parent: &str, name: &str) -> String {
+    if parent.is_empty() { name.to_owned() } else { format!("{parent}/{name}") }
+}
+
+/// The name under which the state at `path` is stored.
+pub(crate) fn component_name(path: &str) -> &str {
+    if path.is_empty() { crate::MODEL } else { path }
+}
+
+/// Whether `name` is `ancestor` or lies below it.
+fn is_within(name: &str, ancestor: &str, separator: char) -> bool {
+    name.strip_prefix(ancestor).is_some_and(|rest| rest.is_empty() || rest.starts_with(separator))
+}

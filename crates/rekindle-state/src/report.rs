@@ -1,0 +1,46 @@
+use std::fmt;
+
+/// One way in which a checkpoint and the live state differ.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Difference {
+    /// What differs: a component (`scheduler`), a setting (`optimizer.lr`) or a tensor
+    /// (`model:head.weight`).
+    pub name: String,
+    /// What the checkpoint has.
+    pub stored: String,
+    /// What the program has.
+    pub live: String,
+}
+
+impl Difference {
+    /// A difference in `name`.
+    pub fn new(name: impl fmt::Display, stored: impl fmt::Display, live: impl fmt::Display) -> Self {
+        Self { name: name.to_string(), stored: stored.to_string(), live: live.to_string() }
+    }
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shorten = |text: &str| match text.char_indices().nth(160) {
+            Some((end, _)) => format!("{}…", &text[..end]),
+            None => text.to_owned(),
+        };
+        let (stored, live) = (shorten(&self.stored), shorten(&self.live));
+        write!(f, "{}: the checkpoint has {stored}, the program has {live}", self.name)
+    }
+}
+
+/// What a restore did. A tensor is named `component:tensor`, and a value by its component.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RestoreReport {
+    /// What was restored.
+    pub applied: Vec<String>,
+    /// What the program has and the checkpoint lacks. It keeps its value.
+    pub missing: Vec<String>,
+    /// What the checkpoint has and the program lacks.
+    pub unused: Vec<String>,
+    /// The settings that were allowed to change, and did. The program's values are in force.
+    pub changed: Vec<Difference>,
+}

@@ -1,0 +1,43 @@
+use crate::MODEL;
+
+/// How far a restore may depart from the default, which is everything, exactly as it was saved.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct RestoreOptions {
+    pub(crate) weights_from: Option<String>,
+    pub(crate) partial: bool,
+    pub(crate) may_change: Vec<String>,
+}
+
+impl RestoreOptions {
+    /// A whole and strict restore.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Restores the tensors of the [`MODEL`] component, and nothing else.
+    pub fn weights_only(self) -> Self {
+        self.weights_from(MODEL)
+    }
+
+    /// Like [`weights_only`](Self::weights_only), but takes the weights from another stored
+    /// component, such as a moving average of them.
+    pub fn weights_from(mut self, component: impl Into<String>) -> Self {
+        self.weights_from = Some(component.into());
+        self
+    }
+
+    /// Restores what both sides have, and reports the rest. What both sides have must still agree
+    /// in shape and dtype.
+    pub fn partial(mut self) -> Self {
+        self.partial = true;
+        self
+    }
+
+    /// Lets a setting, such as `optimizer.lr`, or all the settings below one, such as `config`,
+    /// differ from the checkpoint's. The program's value wins.
+    pub fn allow_change(mut self, setting: impl Into<String>) -> Self {
+        self.may_change.push(setting.into());
+        self
+    }
+}
