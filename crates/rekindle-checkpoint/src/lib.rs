@@ -1,0 +1,45 @@
+#![doc = include_str!("../README.md")]
+
+mod checkpoint;
+mod checkpointer;
+mod compat;
+mod due;
+mod error;
+mod format;
+mod info;
+mod load;
+mod log;
+mod progress;
+mod resume;
+mod retention;
+mod run;
+mod save;
+mod save_options;
+mod storage;
+mod store;
+mod sweep;
+mod threads;
+mod writer;
+
+pub use candle_core;
+pub use object_store;
+pub use rekindle_runtime as runtime;
+pub use rekindle_state as state;
+pub use rekindle_state::{
+    Components, RestoreOptions, RestoreReport, Rng, Settings, Stateful, Value, candle_nn,
+};
+
+pub use checkpoint::Checkpoint;
+pub use checkpointer::Checkpointer;
+pub use compat::{
+    CheckpointManifest, ResumeCheckpoint, TrainingLoopState, load_training_checkpoint_if_available,
+    save_model_checkpoint,
+};
+pub use error::{Error, ErrorKind, Result};
+pub use info::CheckpointInfo;
+pub use progress::Progress;
+pub use resume::Resumed;
+pub use retention::Keep;
+pub use run::Run;
+pub use save_options::SaveOptions;
+pub use store::Store;

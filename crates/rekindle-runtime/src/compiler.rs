@@ -84,9 +84,12 @@ mod tests {
     #[test]
     fn cc_may_hold_a_launcher_flags_or_spaces() {
         let programs = ["cc", "gcc", "ccache", "my cc"];
-        for (cc, expected) in
-            [("ccache gcc", "gcc"), ("gcc -m64", "gcc"), ("my cc", "my cc"), ("'my cc' -g", "my cc")]
-        {
+        for (cc, expected) in [
+            ("ccache gcc", "gcc"),
+            ("gcc -m64", "gcc"),
+            ("my cc", "my cc"),
+            ("'my cc' -g", "my cc"),
+        ] {
             assert_eq!(find_among(&programs, cc).unwrap(), expected);
         }
     }

@@ -68,8 +68,9 @@ impl DeviceChoice {
     /// If the choice names a device that does not work. [`Auto`](Self::Auto) never fails.
     pub fn open(self) -> Result<DeviceSelection> {
         if self != Self::Auto {
-            let device =
-                self.try_open().map_err(|reason| Error::DeviceUnavailable { device: self, reason })?;
+            let device = self
+                .try_open()
+                .map_err(|reason| Error::DeviceUnavailable { device: self, reason })?;
             return Ok(DeviceSelection { device, name: self, passed_over: Vec::new() });
         }
         let mut passed_over = Vec::new();

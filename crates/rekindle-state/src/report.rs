@@ -15,7 +15,11 @@ pub struct Difference {
 
 impl Difference {
     /// A difference in `name`.
-    pub fn new(name: impl fmt::Display, stored: impl fmt::Display, live: impl fmt::Display) -> Self {
+    pub fn new(
+        name: impl fmt::Display,
+        stored: impl fmt::Display,
+        live: impl fmt::Display,
+    ) -> Self {
         Self { name: name.to_string(), stored: stored.to_string(), live: live.to_string() }
     }
 }

@@ -42,7 +42,8 @@ impl Rng {
 
     /// The stream with this name. Asking again gives the same stream, where it now stands.
     pub fn stream(&self, name: &str) -> Stream {
-        let start = || Stream(Arc::new(Mutex::new(self.generator(Purpose::Stream, name.as_bytes()))));
+        let start =
+            || Stream(Arc::new(Mutex::new(self.generator(Purpose::Stream, name.as_bytes()))));
         self.streams.lock().entry(name.to_owned()).or_insert_with(start).clone()
     }
 

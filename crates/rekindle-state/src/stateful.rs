@@ -2,7 +2,7 @@ use std::sync::PoisonError;
 
 use candle_nn::VarMap;
 
-use crate::{Restored, Result, Role, State};
+use crate::{Restored, Result, Role, State, raw::Live};
 
 /// Something that can be saved in a checkpoint and restored from it.
 ///
@@ -41,6 +41,12 @@ pub trait Stateful {
     /// By now everything has been checked against [`state`](Self::state), and tensors of fixed
     /// shape have been filled in place. A type that has nothing else returns `Ok(())`.
     fn restore(&mut self, restored: &Restored<'_>) -> Result<()>;
+
+    /// The [step](State::step) that [`state`](Self::state) gives. It is asked after every training
+    /// step, so a type with many tensors may answer more directly.
+    fn current_step(&self) -> Result<u64> {
+        Ok(Live::of(self)?.step)
+    }
 }
 
 /// Every variable counts as [`Role::Trainable`].
@@ -50,7 +56,9 @@ pub trait Stateful {
 impl Stateful for VarMap {
     fn state(&self) -> Result<State> {
         let vars = self.data().lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(vars.iter().fold(State::new(), |all, (name, var)| all.tensor(name, var, Role::Trainable)))
+        Ok(vars
+            .iter()
+            .fold(State::new(), |all, (name, var)| all.tensor(name, var, Role::Trainable)))
     }
 
     fn restore(&mut self, _: &Restored<'_>) -> Result<()> {
@@ -66,6 +74,10 @@ impl<T: Stateful + ?Sized> Stateful for &mut T {
     fn restore(&mut self, restored: &Restored<'_>) -> Result<()> {
         (**self).restore(restored)
     }
+
+    fn current_step(&self) -> Result<u64> {
+        (**self).current_step()
+    }
 }
 
 impl<T: Stateful + ?Sized> Stateful for Box<T> {
@@ -75,5 +87,9 @@ impl<T: Stateful + ?Sized> Stateful for Box<T> {
 
     fn restore(&mut self, restored: &Restored<'_>) -> Result<()> {
         (**self).restore(restored)
+    }
+
+    fn current_step(&self) -> Result<u64> {
+        (**self).current_step()
     }
 }

@@ -72,8 +72,12 @@ impl<'a> Deserializer<'a> for Decoder<'a> {
 
     fn deserialize_enum<V: Visitor<'a>>(self, _: &str, _: &[&str], visitor: V) -> Result<V::Value> {
         match (escape(self.0), self.0) {
-            (Some((MAP, content)), _) => visitor.visit_enum(MapAccessDeserializer::new(pairs(content)?)),
-            (_, Json::Object(object)) => visitor.visit_enum(MapAccessDeserializer::new(fields(object))),
+            (Some((MAP, content)), _) => {
+                visitor.visit_enum(MapAccessDeserializer::new(pairs(content)?))
+            }
+            (_, Json::Object(object)) => {
+                visitor.visit_enum(MapAccessDeserializer::new(fields(object)))
+            }
             (_, Json::String(variant)) => visitor.visit_enum(variant.as_str().into_deserializer()),
             _ => self.deserialize_any(visitor),
         }

@@ -19,6 +19,7 @@ const SOME: &str = "$some";
 /// `serde_json` reads 128 levels, and a manifest needs a few for itself.
 const MAX_DEPTH: usize = 100;
 
+/// Writes a value.
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Json> {
     let json = value.serialize(ser::Encoder)?;
     if depth(&json) > MAX_DEPTH {
@@ -27,6 +28,7 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Json> {
     Ok(json)
 }
 
+/// Reads a value back.
 pub fn decode<T: DeserializeOwned>(json: &Json) -> Result<T> {
     T::deserialize(de::Decoder(json))
 }
@@ -35,8 +37,9 @@ pub fn decode<T: DeserializeOwned>(json: &Json) -> Result<T> {
 pub fn encode_restorable<T: Serialize + DeserializeOwned>(value: &T) -> Result<Json> {
     const ADVICE: &str = "make its Serialize and Deserialize agree";
     let json = encode(value)?;
-    let restored: T = decode(&json)
-        .map_err(|error| Error::custom(format_args!("it does not read back ({error}); {ADVICE}")))?;
+    let restored: T = decode(&json).map_err(|error| {
+        Error::custom(format_args!("it does not read back ({error}); {ADVICE}"))
+    })?;
     let again = encode(&restored)?;
     // Hash sets and maps come back equal, but in another order.
     if again != json && unordered(again) != unordered(json.clone()) {
@@ -54,7 +57,9 @@ pub fn canonical(json: Json) -> Json {
                 fields.into_iter().map(|(key, value)| (key, canonical(value))).collect();
             if let Some(Json::Array(pairs)) = fields.get_mut(MAP) {
                 let mut pairs: Vec<_> = pairs.iter_mut().map(take_pair).collect();
-                pairs.sort_by_cached_key(|(key, _)| (key.as_str().map(String::from), key.to_string()));
+                pairs.sort_by_cached_key(|(key, _)| {
+                    (key.as_str().map(String::from), key.to_string())
+                });
                 return ser::map(pairs);
             }
             fields.sort_keys();

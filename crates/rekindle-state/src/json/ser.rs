@@ -134,7 +134,13 @@ impl ser::Serializer for Encoder {
         Ok(Compound::default())
     }
 
-    fn serialize_tuple_variant(self, _: &str, _: u32, variant: &'static str, _: usize) -> Result<Compound> {
+    fn serialize_tuple_variant(
+        self,
+        _: &str,
+        _: u32,
+        variant: &'static str,
+        _: usize,
+    ) -> Result<Compound> {
         Ok(Compound { variant: Some(variant), ..Compound::default() })
     }
 
@@ -146,7 +152,13 @@ impl ser::Serializer for Encoder {
         Ok(Compound::default())
     }
 
-    fn serialize_struct_variant(self, _: &str, _: u32, variant: &'static str, _: usize) -> Result<Compound> {
+    fn serialize_struct_variant(
+        self,
+        _: &str,
+        _: u32,
+        variant: &'static str,
+        _: usize,
+    ) -> Result<Compound> {
         Ok(Compound { variant: Some(variant), ..Compound::default() })
     }
 }

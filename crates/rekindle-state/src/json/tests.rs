@@ -54,7 +54,10 @@ fn every_kind_of_enum_survives() {
         #[serde(rename = "$some")]
         Newtype(f32),
         Tuple(u8, f64),
-        Struct { z: Option<f64>, a: Internal },
+        Struct {
+            z: Option<f64>,
+            a: Internal,
+        },
     }
     #[derive(Serialize, Deserialize, PartialEq, Debug)]
     #[serde(tag = "type")]

@@ -70,8 +70,9 @@ impl Live {
         }
         let name = component_name(&path);
         for (tensor_name, live) in &state.own.tensors {
-            memory::check_restorable(live)
-                .map_err(|why| Error::invalid(format_args!("tensor `{name}:{tensor_name}`"), why))?;
+            memory::check_restorable(live).map_err(|why| {
+                Error::invalid(format_args!("tensor `{name}:{tensor_name}`"), why)
+            })?;
         }
         if !state.own.is_empty() && self.components.insert(name.to_owned(), state.own).is_some() {
             let problem = "is given twice; each component needs a name of its own";

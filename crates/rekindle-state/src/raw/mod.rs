@@ -10,7 +10,7 @@ mod settings;
 pub use live::{Live, LiveComponent, LiveTensor, LiveValue};
 pub use plan::{Outline, Plan, StoredComponent, StoredTensor, Target};
 
-pub use crate::json::{Json, canonical};
+pub use crate::json::{Json, canonical, decode, encode};
 
 pub(crate) fn child_path(parent: &str, name: &str) -> String {
     if parent.is_empty() { name.to_owned() } else { format!("{parent}/{name}") }

@@ -74,7 +74,8 @@ impl Plan {
         let mut plan = matcher.conclude()?;
         for (path, guard) in &live.guards {
             // An earlier failure may have damaged what this restore leaves alone.
-            let whole = !incomplete.iter().any(|name| path.is_empty() || is_within(name, path, '/'));
+            let whole =
+                !incomplete.iter().any(|name| path.is_empty() || is_within(name, path, '/'));
             plan.guards.push((guard.clone(), whole || guard.check().is_ok()));
         }
         Ok(plan)
@@ -82,6 +83,12 @@ impl Plan {
 
     pub fn report(&self) -> &RestoreReport {
         &self.report
+    }
+
+    /// The component and name of each stored tensor that will be read.
+    pub fn sources(&self) -> impl Iterator<Item = (&str, &str)> {
+        let fixed = self.targets.iter().map(|target| (&*target.component, &*target.name));
+        fixed.chain(self.unmade.iter().map(|unmade| (&*unmade.component, &*unmade.name)))
     }
 
     /// Makes the variable tensors, marks the state unusable, and returns the tensors to fill.
@@ -149,21 +156,32 @@ impl Matcher<'_> {
 
     fn description(&mut self, name: &str, live: &LiveComponent, stored: &StoredComponent) {
         if live.kind != stored.kind {
-            let show = |kind: &Option<String>| kind.as_ref().map_or("no kind".into(), |k| format!("kind `{k}`"));
-            self.setting_differences.push(Difference::new(name, show(&stored.kind), show(&live.kind)));
+            let show = |kind: &Option<String>| {
+                kind.as_ref().map_or("no kind".into(), |k| format!("kind `{k}`"))
+            };
+            self.setting_differences.push(Difference::new(
+                name,
+                show(&stored.kind),
+                show(&live.kind),
+            ));
             return;
         }
-        settings::walk(name, stored.settings.as_ref(), live.settings.as_ref(), &mut |name, found| {
-            // An allowance may name a field of a setting that one side lacks as a whole.
-            self.unmatched_allowances.retain(|allowed| {
-                *allowed != name && !(found.is_some() && is_within(allowed, name, '.'))
-            });
-            if self.options.may_change.iter().any(|allowed| is_within(name, allowed, '.')) {
-                self.plan.report.changed.extend(found);
-            } else {
-                self.setting_differences.extend(found);
-            }
-        });
+        settings::walk(
+            name,
+            stored.settings.as_ref(),
+            live.settings.as_ref(),
+            &mut |name, found| {
+                // An allowance may name a field of a setting that one side lacks as a whole.
+                self.unmatched_allowances.retain(|allowed| {
+                    *allowed != name && !(found.is_some() && is_within(allowed, name, '.'))
+                });
+                if self.options.may_change.iter().any(|allowed| is_within(name, allowed, '.')) {
+                    self.plan.report.changed.extend(found);
+                } else {
+                    self.setting_differences.extend(found);
+                }
+            },
+        );
         match (&stored.value, &live.value) {
             (Some(stored), Some(live)) => match (live.check)(stored) {
                 Ok(()) => {
@@ -181,7 +199,13 @@ impl Matcher<'_> {
         }
     }
 
-    fn tensors(&mut self, name: &str, live: &LiveComponent, source: &str, stored: &StoredComponent) {
+    fn tensors(
+        &mut self,
+        name: &str,
+        live: &LiveComponent,
+        source: &str,
+        stored: &StoredComponent,
+    ) {
         for (tensor_name, entry) in &live.tensors {
             if stored.tensors.contains_key(tensor_name) {
                 continue;
@@ -211,13 +235,18 @@ impl Matcher<'_> {
                 (Some(entry), _) => {
                     let (dtype, dims) = (entry.tensor.dtype(), entry.tensor.dims());
                     if dtype != stored.dtype || (!entry.variable && dims != stored.shape) {
-                        let difference = Difference::new(&full_name, stored_layout(), layout(dtype, dims));
+                        let difference =
+                            Difference::new(&full_name, stored_layout(), layout(dtype, dims));
                         self.tensor_differences.push(difference);
                     } else if entry.variable {
                         self.plan.unmade.push(unmade(entry.tensor.device()));
                     } else if self.is_first_name(&entry.tensor, &full_name, stored.content) {
                         let (component, name) = (source.to_owned(), tensor_name.clone());
-                        self.plan.targets.push(Target { component, name, tensor: entry.tensor.clone() });
+                        self.plan.targets.push(Target {
+                            component,
+                            name,
+                            tensor: entry.tensor.clone(),
+                        });
                     }
                 }
             }
@@ -256,7 +285,11 @@ impl Matcher<'_> {
     fn one_sided(&mut self, name: &str, stored: &str, live: &str) {
         if !self.options.partial {
             let is_tensor = name.contains(':');
-            let list = if is_tensor { &mut self.tensor_differences } else { &mut self.setting_differences };
+            let list = if is_tensor {
+                &mut self.tensor_differences
+            } else {
+                &mut self.setting_differences
+            };
             list.push(Difference::new(name, stored, live));
         }
     }
@@ -273,7 +306,8 @@ impl Matcher<'_> {
         let RestoreReport { applied, missing, unused, .. } = &self.plan.report;
         let selective = self.options.partial || self.options.weights_from.is_some();
         if differences.is_empty() && selective && applied.is_empty() {
-            let first = |names: &[String]| names.first().map_or("nothing".into(), |n| format!("`{n}`"));
+            let first =
+                |names: &[String]| names.first().map_or("nothing".into(), |n| format!("`{n}`"));
             differences.push(Difference::new("no name in common", first(unused), first(missing)));
         }
         if differences.is_empty() { Ok(self.plan) } else { Err(Error::Mismatch(differences)) }

@@ -42,7 +42,12 @@ pub fn read(storage: &CudaStorage, layout: &Layout, offset: usize, out: &mut [u8
     download(storage, start_byte(storage.dtype(), layout) + offset, out)
 }
 
-pub fn write(storage: &mut CudaStorage, layout: &Layout, offset: usize, bytes: &[u8]) -> Result<()> {
+pub fn write(
+    storage: &mut CudaStorage,
+    layout: &Layout,
+    offset: usize,
+    bytes: &[u8],
+) -> Result<()> {
     let dtype = storage.dtype();
     if layout.is_contiguous() {
         return upload(storage, start_byte(dtype, layout) + offset, bytes);

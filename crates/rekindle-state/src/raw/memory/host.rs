@@ -30,19 +30,35 @@ pub fn bytes_mut(storage: &mut CpuStorage) -> &mut [u8] {
 }
 
 /// A range of a contiguous tensor's bytes.
-pub fn lend<'a>(storage: &'a Storage, layout: &Layout, range: Range<usize>) -> crate::Result<&'a [u8]> {
+pub fn lend<'a>(
+    storage: &'a Storage,
+    layout: &Layout,
+    range: Range<usize>,
+) -> crate::Result<&'a [u8]> {
     let start = start_byte(storage.dtype(), layout);
     Ok(bytes(storage)?.get(start + range.start..start + range.end).ok_or_else(too_short)?)
 }
 
-pub fn gather(memory: &[u8], dtype: DType, layout: &Layout, offset: usize, out: &mut [u8]) -> Result<()> {
+pub fn gather(
+    memory: &[u8],
+    dtype: DType,
+    layout: &Layout,
+    offset: usize,
+    out: &mut [u8],
+) -> Result<()> {
     for (from, to) in runs(dtype, layout, offset, out.len()) {
         out[to].copy_from_slice(memory.get(from).ok_or_else(too_short)?);
     }
     Ok(())
 }
 
-pub fn scatter(memory: &mut [u8], dtype: DType, layout: &Layout, offset: usize, bytes: &[u8]) -> Result<()> {
+pub fn scatter(
+    memory: &mut [u8],
+    dtype: DType,
+    layout: &Layout,
+    offset: usize,
+    bytes: &[u8],
+) -> Result<()> {
     for (to, from) in runs(dtype, layout, offset, bytes.len()) {
         memory.get_mut(to).ok_or_else(too_short)?.copy_from_slice(&bytes[from]);
     }
@@ -63,7 +79,8 @@ fn runs(
 ) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
     let mut outer: Vec<_> = layout.dims().iter().zip(layout.stride()).collect();
     let mut run_elements = 1;
-    while let Some((dim, _)) = outer.pop_if(|(dim, stride)| **dim == 1 || **stride == run_elements) {
+    while let Some((dim, _)) = outer.pop_if(|(dim, stride)| **dim == 1 || **stride == run_elements)
+    {
         run_elements *= dim;
     }
     let (bits, base) = (bits(dtype), start_byte(dtype, layout));

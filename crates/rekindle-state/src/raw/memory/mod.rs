@@ -4,7 +4,7 @@
 mod cuda;
 mod host;
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, cell::Cell, ops::Range};
 
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Storage, Tensor};
 
@@ -131,12 +131,57 @@ fn read(tensor: &Tensor, offset: usize, out: &mut [u8]) -> Result<()> {
 
 /// Copies the bytes from `offset` on, through a read lock that the caller already holds. The
 /// storage is on the CPU, or on CUDA and contiguous.
-pub fn read_locked(storage: &Storage, layout: &Layout, offset: usize, out: &mut [u8]) -> Result<()> {
+pub fn read_locked(
+    storage: &Storage,
+    layout: &Layout,
+    offset: usize,
+    out: &mut [u8],
+) -> Result<()> {
     match storage {
         #[cfg(feature = "cuda")]
         Storage::Cuda(storage) => Ok(cuda::read(storage, layout, offset, out)?),
         _ => Ok(host::gather(host::bytes(storage)?, storage.dtype(), layout, offset, out)?),
     }
+}
+
+/// Has `produce` make a range of a tensor's bytes.
+///
+/// A contiguous CPU tensor is lent, under its write lock. Others go through `scratch`.
+pub fn fill<E: From<Error>>(
+    tensor: &Tensor,
+    range: Range<usize>,
+    scratch: &mut Vec<u8>,
+    produce: impl FnOnce(&mut [u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    if tensor.device().is_cpu() && tensor.is_contiguous() {
+        let start = host::start_byte(tensor.dtype(), tensor.layout());
+        let range = start + range.start..start + range.end;
+        let lend = |storage: &mut CpuStorage| host::bytes_mut(storage).get_mut(range).map(produce);
+        return lock_mut(tensor, lend)?.ok_or_else(|| Error::from(host::too_short()))?;
+    }
+    scratch.resize(range.len(), 0);
+    produce(scratch)?;
+    Ok(write(tensor, range.start, scratch)?)
+}
+
+/// Runs `change` on a CPU tensor's whole storage, under its write lock.
+pub fn lock_mut<R>(tensor: &Tensor, change: impl FnOnce(&mut CpuStorage) -> R) -> Result<R> {
+    struct Once<F, R>(Cell<Option<F>>, Cell<Option<R>>);
+
+    impl<F: FnOnce(&mut CpuStorage) -> R, R> InplaceOp1 for Once<F, R> {
+        fn name(&self) -> &'static str {
+            "rekindle-in-place"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> candle_core::Result<()> {
+            self.1.set(self.0.take().map(|change| change(storage)));
+            Ok(())
+        }
+    }
+
+    let op = Once(Cell::new(Some(change)), Cell::new(None));
+    tensor.inplace_op1(&op)?;
+    op.1.take().ok_or_else(|| Error::invalid("the tensor", "is not on the CPU"))
 }
 
 /// Overwrites the bytes from `offset` on. The write is complete on return, on any device.

@@ -1,0 +1,177 @@
+//! The two calls of syvain-training-utils, over the same writer and reader as everything else.
+
+use rekindle_state::{RestoreOptions, Stateful, raw::Live};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, ErrorKind, Result, SaveOptions, Store,
+    format::{self, manifest::Curriculum},
+    log::{History, Kind, Log, survey},
+    save::Capture,
+    store::chase,
+    writer::{CANDLE_VERSION, Policy, Writer, check_name, other_experiment},
+};
+
+/// Where a training loop stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrainingLoopState {
+    /// Steps since the start of training.
+    pub global_step: u64,
+    /// The stage of the curriculum.
+    pub curriculum_stage: u64,
+    /// Steps since the start of that stage.
+    pub curriculum_step: u64,
+}
+
+/// What [`save_model_checkpoint`] records beside the state, and
+/// [`load_training_checkpoint_if_available`] gives back. No name may be empty.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ResumeCheckpoint {
+    /// The experiment that owns the store.
+    pub experiment_slug: String,
+    /// The process that saved; see `rekindle_runtime::generate_run_id`.
+    pub run_id: String,
+    /// The checkpoint's label, or its id if it was saved without one.
+    pub checkpoint_label: String,
+    /// The release of candle that it was saved with.
+    pub candle_version: String,
+    /// See [`TrainingLoopState::global_step`].
+    pub global_step: u64,
+    /// See [`TrainingLoopState::curriculum_stage`].
+    pub curriculum_stage: u64,
+    /// See [`TrainingLoopState::curriculum_step`].
+    pub curriculum_step: u64,
+}
+
+impl ResumeCheckpoint {
+    /// Describes a checkpoint that is about to be saved.
+    pub fn new(
+        experiment_slug: impl Into<String>,
+        run_id: impl Into<String>,
+        checkpoint_label: impl Into<String>,
+        loop_state: TrainingLoopState,
+    ) -> Self {
+        let TrainingLoopState { global_step, curriculum_stage, curriculum_step } = loop_state;
+        Self {
+            experiment_slug: experiment_slug.into(),
+            run_id: run_id.into(),
+            checkpoint_label: checkpoint_label.into(),
+            candle_version: CANDLE_VERSION.into(),
+            global_step,
+            curriculum_stage,
+            curriculum_step,
+        }
+    }
+
+    /// Where the loop stood.
+    pub fn loop_state(&self) -> TrainingLoopState {
+        let Self { global_step, curriculum_stage, curriculum_step, .. } = *self;
+        TrainingLoopState { global_step, curriculum_stage, curriculum_step }
+    }
+}
+
+/// The small, versioned pointer to a store's head.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct CheckpointManifest {
+    /// The version of the stored format.
+    pub version: u64,
+    /// The key of the head's manifest, from the store's base.
+    pub checkpoint_key: String,
+}
+
+impl CheckpointManifest {
+    /// Reads the pointer from the commit log, or proves that there is no head.
+    pub fn read(store: &Store) -> Result<Option<Self>> {
+        let head = survey::last_record(&store.storage)?.and_then(|last| last.head);
+        Ok(head
+            .map(|head| Self { version: format::VERSION, checkpoint_key: head.id.manifest_key() }))
+    }
+}
+
+/// Saves `state`, commits it, and returns the key of its manifest. Every checkpoint is kept.
+///
+/// The first call through a [`Store`] or its clones takes the store over, and fences any earlier
+/// writer. If the head is at a later step than `checkpoint`, the caller is the stale one, and gets
+/// [`Fenced`](ErrorKind::Fenced).
+pub fn save_model_checkpoint(
+    store: &Store,
+    checkpoint: &ResumeCheckpoint,
+    state: &(impl Stateful + ?Sized),
+) -> Result<String> {
+    let ResumeCheckpoint { experiment_slug, run_id, checkpoint_label, candle_version, .. } =
+        checkpoint;
+    check_name("experiment_slug", experiment_slug)?;
+    check_name("run_id", run_id)?;
+    check_name("checkpoint_label", checkpoint_label)?;
+    check_name("candle_version", candle_version)?;
+    let capture = Capture { step: checkpoint.global_step, ..Capture::of(state)? };
+
+    let mut claim = store.claim.lock();
+    let writer = match &mut *claim {
+        Some(writer) => writer,
+        None => claim.insert(take_over(store, checkpoint)?),
+    };
+    require_experiment(writer.history(), experiment_slug)?;
+    writer.about.run_id.clone_from(run_id);
+    writer.about.candle_version.clone_from(candle_version);
+    writer.about.curriculum =
+        Some(Curriculum { stage: checkpoint.curriculum_stage, step: checkpoint.curriculum_step });
+    let saved = writer.save(&capture, &SaveOptions::new().label(checkpoint_label))?;
+    Ok(format!("{}/{}/{}", format::CHECKPOINTS, saved.id, format::MANIFEST))
+}
+
+/// Restores the head into `state`, as [`Checkpoint::restore`](crate::Checkpoint::restore) does, or
+/// proves that there is none. It only reads.
+///
+/// A missing directory is an error, so on a first run make the store with [`Store::create`].
+pub fn load_training_checkpoint_if_available(
+    store: &Store,
+    experiment_slug: &str,
+    state: &mut (impl Stateful + ?Sized),
+) -> Result<Option<ResumeCheckpoint>> {
+    chase(|| {
+        let Some(stored) = store.latest()?.map(|checkpoint| checkpoint.stored) else {
+            return Ok(None);
+        };
+        let manifest = &stored.manifest;
+        let other = other_experiment(&manifest.experiment, experiment_slug);
+        let plan = stored.plan(&Live::of(state)?, &RestoreOptions::new(), other)?;
+        pollster::block_on(stored.carry_out(plan, state))?;
+        let curriculum = manifest.curriculum.unwrap_or_default();
+        Ok(Some(ResumeCheckpoint {
+            experiment_slug: manifest.experiment.clone(),
+            run_id: manifest.run_id.clone(),
+            checkpoint_label: manifest.label.clone().unwrap_or_else(|| manifest.id.to_string()),
+            candle_version: manifest.versions.get("candle").cloned().unwrap_or_default(),
+            global_step: manifest.step,
+            curriculum_stage: curriculum.stage,
+            curriculum_step: curriculum.step,
+        }))
+    })
+}
+
+fn take_over(store: &Store, checkpoint: &ResumeCheckpoint) -> Result<Writer> {
+    Log::prepare(&store.storage)?;
+    let mut log = Log::read(&store.storage)?;
+    log.append(|history| {
+        require_experiment(history, &checkpoint.experiment_slug)?;
+        if let Some(head) = history.head().filter(|head| head.id.step > checkpoint.global_step) {
+            let message = format_args!(
+                "{store} is at step {}, ahead of this writer's {}; load that checkpoint, or to go \
+                 back on purpose, run `rekindle rollback` first",
+                head.id.step, checkpoint.global_step
+            );
+            return Err(Error::new(ErrorKind::Fenced, message));
+        }
+        let experiment = checkpoint.experiment_slug.clone();
+        Ok(crate::log::Record { experiment, ..history.draft(Kind::Claim) })
+    })?;
+    Ok(Writer::new(&store.storage, log, Policy::default()))
+}
+
+fn require_experiment(history: &History, experiment: &str) -> Result<()> {
+    let other = other_experiment(&history.last.experiment, experiment);
+    other.map_or(Ok(()), |other| Err(Error::mismatch(vec![other])))
+}

@@ -1,0 +1,34 @@
+use std::{fmt, num::ParseIntError, str::FromStr};
+
+use twox_hash::XxHash3_128;
+
+/// An XXH3-128 hash, stored as 32 hexadecimal digits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Hash(pub u128);
+
+impl Hash {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(XxHash3_128::oneshot(bytes))
+    }
+
+    /// The hash of these hashes, each as 16 big-endian bytes.
+    pub fn of_hashes<'a>(hashes: impl IntoIterator<Item = &'a Self>) -> Self {
+        Self::of(&hashes.into_iter().flat_map(|hash| hash.0.to_be_bytes()).collect::<Vec<_>>())
+    }
+}
+
+impl fmt::Display for Hash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl FromStr for Hash {
+    type Err = ParseIntError;
+
+    fn from_str(digits: &str) -> Result<Self, ParseIntError> {
+        u128::from_str_radix(digits, 16).map(Self)
+    }
+}
+
+super::stored_as_text!(Hash);

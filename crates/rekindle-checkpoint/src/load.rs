@@ -1,0 +1,243 @@
+//! From shards to live tensors. Every byte is checked on the way.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    io::{self, Read},
+    ops::Range,
+    sync::Arc,
+};
+
+use candle_core::Tensor;
+use parking_lot::RwLock;
+use rekindle_state::raw::{Target, memory};
+
+use crate::{
+    Error, ErrorKind, Result,
+    format::{Hash, Id, Manifest},
+    log::{Entry, survey},
+    storage::Storage,
+    threads,
+};
+
+/// The most that one request asks for, so that a slow link still answers within its timeout.
+const SPAN_SIZE: u64 = 8 << 20;
+
+/// A checkpoint whose manifest has been read and checked.
+#[derive(Clone)]
+pub struct Stored {
+    pub storage: Storage,
+    pub entry: Arc<Entry>,
+    pub manifest: Arc<Manifest>,
+}
+
+/// One hashed range of a shard.
+pub struct Chunk<'a> {
+    pub file: &'a str,
+    pub range: Range<u64>,
+    pub hash: Hash,
+    /// The component and name of its tensor.
+    pub owner: (&'a str, &'a str),
+    /// Where it belongs among the tensor's bytes.
+    pub at: usize,
+}
+
+/// Lets the owner of live tensors take them back from the threads that fill them.
+#[derive(Clone, Default)]
+pub struct Gate(Arc<RwLock<bool>>);
+
+/// Once this is dropped, no write is under way and none will follow.
+pub struct CloseOnDrop(pub Gate);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        *self.0.0.write() = true;
+    }
+}
+
+impl Stored {
+    pub fn open(storage: &Storage, entry: &Arc<Entry>) -> Result<Self> {
+        let key = entry.id.manifest_key();
+        match Manifest::read(storage, entry.id)? {
+            Some((hash, manifest)) if hash == entry.manifest => Ok(Self {
+                storage: storage.clone(),
+                entry: entry.clone(),
+                manifest: manifest.into(),
+            }),
+            Some(_) => Err(storage.corrupt(&key, "is not the manifest that was committed")),
+            None => Err(missing(storage, entry.id, &key, "")),
+        }
+    }
+
+    /// Checks the size and header of each file that holds one of these tensors.
+    pub fn check_files<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a str)>) -> Result<()> {
+        let tensors = tensors.filter_map(|(component, name)| self.manifest.tensor(component, name));
+        let files: BTreeSet<&str> =
+            tensors.flat_map(|t| &t.slices).map(|slice| &*slice.file).collect();
+        let check = |key: &&str, scratch: &mut Vec<u8>| self.check_file(key, scratch);
+        threads::map(self.storage.profile().readers, &Vec::from_iter(files), check).map(drop)
+    }
+
+    /// Leaves the header in `header`.
+    pub fn check_file(&self, key: &str, header: &mut Vec<u8>) -> Result<()> {
+        let file = &self.manifest.files[key];
+        let holds = || {
+            let owner =
+                self.manifest.tensors().find(|(.., t)| t.slices.iter().any(|s| s.file == key));
+            owner.map_or(String::new(), |(component, name, _)| {
+                format!(" (it holds `{component}:{name}`)")
+            })
+        };
+        match self.storage.size(key)? {
+            None => return Err(missing(&self.storage, self.entry.id, key, holds())),
+            Some(size) if size != file.size => {
+                let problem =
+                    format_args!("has {size} bytes, but was saved with {}{}", file.size, holds());
+                return Err(self.storage.corrupt(key, problem));
+            }
+            Some(_) => {}
+        }
+        header.resize(file.header_size as usize, 0);
+        let read = self
+            .storage
+            .backend
+            .read(key, 0..file.header_size)
+            .and_then(|mut r| r.read_exact(header));
+        read.map_err(|error| self.unreadable(key, &error))?;
+        if Hash::of(header) != file.header {
+            return Err(self.storage.corrupt(key, format_args!("has a damaged header{}", holds())));
+        }
+        Ok(())
+    }
+
+    /// The chunks of one tensor, in order.
+    pub fn chunks<'a>(
+        &'a self,
+        component: &'a str,
+        name: &'a str,
+    ) -> impl Iterator<Item = Chunk<'a>> {
+        let chunk_size = self.manifest.chunk_size;
+        let slices =
+            self.manifest.tensor(component, name).into_iter().flat_map(|tensor| &tensor.slices);
+        let placed =
+            slices.scan(0, |end, slice| Some((std::mem::replace(end, *end + slice.size), slice)));
+        placed.flat_map(move |(slice_at, slice)| {
+            slice.chunks.iter().zip((0..).step_by(chunk_size)).map(move |(&hash, start)| {
+                let in_file = |position: usize| slice.offset + position as u64;
+                let range = in_file(start)..in_file(slice.size.min(start + chunk_size));
+                Chunk {
+                    file: &slice.file,
+                    range,
+                    hash,
+                    owner: (component, name),
+                    at: slice_at + start,
+                }
+            })
+        })
+    }
+
+    /// Streams the stored tensors into the live ones, for as long as `gate` is open.
+    pub fn fill(&self, targets: &[Target], gate: &Gate) -> Result<()> {
+        let chunks = targets.iter().flat_map(|target| {
+            self.chunks(&target.component, &target.name).map(|chunk| (chunk, &target.tensor))
+        });
+        self.read(chunks.collect(), |chunk, tensor: &&Tensor, reader, scratch| {
+            let closed = gate.0.read();
+            if *closed {
+                return Err(Error::new(ErrorKind::Unusable, "the restore was cancelled"));
+            }
+            let range = chunk.at..chunk.at + chunk.size();
+            memory::fill(tensor, range, scratch, |out| self.receive(chunk, reader, out))
+        })
+    }
+
+    /// Fetches chunks in few requests, on several threads. `take` has to read each chunk's bytes.
+    pub fn read<T: Sync>(
+        &self,
+        mut chunks: Vec<(Chunk<'_>, T)>,
+        take: impl Fn(&Chunk<'_>, &T, &mut dyn Read, &mut Vec<u8>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        chunks.sort_by_key(|(chunk, _)| (chunk.file, chunk.range.start));
+        let meter =
+            self.storage.meter(false, chunks.iter().map(|(chunk, _)| chunk.size() as u64).sum());
+        let done =
+            threads::map(self.storage.profile().readers, &spans(&chunks), |span, scratch| {
+                let (first, last) = (&span[0].0, &span[span.len() - 1].0);
+                let reader =
+                    self.storage.backend.read(first.file, first.range.start..last.range.end);
+                let mut reader = reader.map_err(|error| self.unreadable(first.file, &error))?;
+                span.iter()
+                    .try_for_each(|(chunk, purpose)| take(chunk, purpose, &mut reader, scratch))?;
+                meter.advance(last.range.end - first.range.start);
+                Ok(())
+            });
+        done.map(drop)
+    }
+
+    /// Reads a chunk into `out`, and checks it.
+    pub fn receive(&self, chunk: &Chunk<'_>, reader: &mut dyn Read, out: &mut [u8]) -> Result<()> {
+        reader.read_exact(out).map_err(|error| self.unreadable(chunk.file, &error))?;
+        if Hash::of(out) == chunk.hash {
+            return Ok(());
+        }
+        let Chunk { range, owner: (component, name), .. } = chunk;
+        let problem = format_args!(
+            "is damaged: bytes {range:?}, in `{component}:{name}`, fail their checksum"
+        );
+        Err(self.storage.corrupt(chunk.file, problem))
+    }
+
+    pub fn unreadable(&self, key: &str, error: &io::Error) -> Error {
+        match error.kind() {
+            io::ErrorKind::NotFound => missing(&self.storage, self.entry.id, key, ""),
+            io::ErrorKind::UnexpectedEof => {
+                self.storage.corrupt(key, "is shorter than it was saved")
+            }
+            _ => self.storage.failed("read", key, error),
+        }
+    }
+}
+
+impl Chunk<'_> {
+    pub fn size(&self) -> usize {
+        (self.range.end - self.range.start) as usize
+    }
+}
+
+/// Groups sorted chunks into runs that one request can fetch.
+fn spans<'a, 'c, T>(chunks: &'a [(Chunk<'c>, T)]) -> Vec<&'a [(Chunk<'c>, T)]> {
+    let mut size = 0;
+    let joins = |(previous, _): &(Chunk, T), (next, _): &(Chunk, T)| {
+        size += previous.size() as u64;
+        let adjacent = previous.file == next.file && previous.range.end == next.range.start;
+        let joins = adjacent && size + next.size() as u64 <= SPAN_SIZE;
+        if !joins {
+            size = 0;
+        }
+        joins
+    };
+    // Files take turns, so that threads seldom want the lock of the same tensor.
+    let mut turns: BTreeMap<&str, usize> = BTreeMap::new();
+    let mut spans: Vec<_> = chunks
+        .chunk_by(joins)
+        .map(|span| (*turns.entry(span[0].0.file).and_modify(|turn| *turn += 1).or_default(), span))
+        .collect();
+    spans.sort_by_key(|(turn, _)| *turn);
+    spans.into_iter().map(|(_, span)| span).collect()
+}
+
+/// A missing object is damage only if its checkpoint is still retained.
+fn missing(storage: &Storage, id: Id, key: &str, detail: impl fmt::Display) -> Error {
+    match survey::last_record(storage).and_then(|last| survey::replay(storage, last)) {
+        Ok(history) if history.find(id).is_none() => expired(id),
+        Err(error) if error.kind() == ErrorKind::Unavailable => error,
+        _ => storage.corrupt(key, format_args!("is missing{detail}")),
+    }
+}
+
+pub fn expired(id: Id) -> Error {
+    let message = format_args!(
+        "checkpoint {id} has been dropped from the store; take a newer one, and pin it if you need it for long"
+    );
+    Error::new(ErrorKind::Expired, message)
+}

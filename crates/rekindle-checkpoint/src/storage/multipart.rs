@@ -1,0 +1,138 @@
+//! One large object, sent in equal parts with a bound on the memory in flight.
+
+use std::{
+    collections::VecDeque,
+    io::{self, Write},
+    mem,
+    sync::Arc,
+};
+
+use object_store::MultipartUpload;
+use tokio::{sync::Semaphore, task::JoinHandle};
+
+use super::{
+    Producer,
+    object::{runtime, wait},
+};
+use crate::Error;
+
+/// S3 wants 5 MiB or more, and each part has to arrive within one request's timeout.
+pub const PART_SIZE: u64 = 8 << 20;
+/// Across all the uploads to one store.
+pub const PARTS_IN_FLIGHT: usize = 8;
+const MAX_PARTS: u64 = 10_000;
+
+type Explain<'a> = &'a dyn Fn(object_store::Error) -> io::Error;
+
+/// Completes `upload` with the `size` bytes of `produce`, or aborts it.
+pub fn upload(
+    upload: Box<dyn MultipartUpload>,
+    size: u64,
+    slots: &Arc<Semaphore>,
+    explain: Explain<'_>,
+    produce: Producer<'_>,
+) -> io::Result<()> {
+    let part_size = part_size(size) as usize;
+    let mut parts =
+        Parts { upload, part_size, filling: Vec::new(), sent: VecDeque::new(), slots, explain };
+    let sent = produce(&mut parts).and_then(|()| parts.send_last());
+    let Parts { mut upload, sent: unfinished, .. } = parts;
+    let is_whole = sent.is_ok();
+    let completed = wait(async move {
+        let completed = if is_whole { upload.complete().await.map(drop) } else { Ok(()) };
+        if !is_whole || completed.is_err() {
+            unfinished.iter().for_each(JoinHandle::abort);
+            futures::future::join_all(unfinished).await;
+            if upload.abort().await.is_err() {
+                tracing::warn!(
+                    "an upload could not be aborted; a lifecycle rule removes its parts"
+                );
+            }
+        }
+        completed
+    })?;
+    sent.and(completed.map_err(explain)).map_err(|error| match error.kind() {
+        // The server has forgotten the upload, so the remedy is to start it again.
+        io::ErrorKind::NotFound if !error.get_ref().is_some_and(|inner| inner.is::<Error>()) => {
+            io::Error::other(error)
+        }
+        _ => error,
+    })
+}
+
+fn part_size(object_size: u64) -> u64 {
+    PART_SIZE.max(object_size.div_ceil(MAX_PARTS))
+}
+
+struct Parts<'a> {
+    upload: Box<dyn MultipartUpload>,
+    part_size: usize,
+    filling: Vec<u8>,
+    sent: VecDeque<JoinHandle<object_store::Result<()>>>,
+    slots: &'a Arc<Semaphore>,
+    explain: Explain<'a>,
+}
+
+impl Parts<'_> {
+    fn send(&mut self) -> io::Result<()> {
+        let slot =
+            pollster::block_on(self.slots.clone().acquire_owned()).map_err(io::Error::other)?;
+        self.collect(|part| part.is_finished())?;
+        let runtime = runtime()?;
+        let _context = runtime.enter();
+        let part = self.upload.put_part(mem::take(&mut self.filling).into());
+        self.sent.push_back(runtime.spawn(async move {
+            let _slot = slot;
+            part.await
+        }));
+        Ok(())
+    }
+
+    fn send_last(&mut self) -> io::Result<()> {
+        if !self.filling.is_empty() {
+            self.send()?;
+        }
+        self.collect(|_| true)
+    }
+
+    /// Waits for the oldest parts, as long as they meet `condition`.
+    fn collect(
+        &mut self,
+        condition: fn(&mut JoinHandle<object_store::Result<()>>) -> bool,
+    ) -> io::Result<()> {
+        while let Some(part) = self.sent.pop_front_if(condition) {
+            pollster::block_on(part)?.map_err(self.explain)?;
+        }
+        Ok(())
+    }
+}
+
+impl Write for Parts<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let room = self.part_size - self.filling.len();
+        let taken = bytes.len().min(room);
+        self.filling.reserve_exact(room);
+        self.filling.extend_from_slice(&bytes[..taken]);
+        if taken == room {
+            self.send()?;
+        }
+        Ok(taken)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_stay_within_the_limits_of_s3() {
+        for size in [PART_SIZE + 1, PART_SIZE * MAX_PARTS, PART_SIZE * MAX_PARTS + 1, 5 << 40] {
+            assert!((5 << 20..=5 << 30).contains(&part_size(size)), "{size}");
+            assert!(size.div_ceil(part_size(size)) <= 10_000, "{size}");
+        }
+    }
+}
