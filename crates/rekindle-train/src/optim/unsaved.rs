@@ -1,0 +1,50 @@
+use candle_core::backprop::GradStore;
+use rekindle_state::{Restored, State, Stateful};
+use serde::Serialize;
+
+use crate::{Gradients, Optimizer, Rates, Result, error::require_non_negative};
+
+/// Any `candle_nn::Optimizer`, on the understanding that its state is not saved.
+///
+/// candle's trait hides that state, so moments start again from zero at each resume, and a resumed
+/// run differs from an unbroken one. Only a stateless optimizer, such as candle's `SGD`, is exact.
+#[derive(Debug)]
+pub struct StateNotSaved<O> {
+    optimizer: O,
+    base_lr: f64,
+}
+
+impl<O: candle_nn::Optimizer> StateNotSaved<O> {
+    /// Wraps `optimizer`. Its learning rate now is the base for a schedule.
+    pub fn new(optimizer: O) -> Self {
+        Self { base_lr: optimizer.learning_rate(), optimizer }
+    }
+}
+
+impl<O: candle_nn::Optimizer> Optimizer for StateNotSaved<O> {
+    fn step(&mut self, gradients: &Gradients, rates: Rates<'_>) -> Result<()> {
+        let lr = rates.lr(self.base_lr);
+        require_non_negative("lr", lr)?;
+        let mut store = GradStore::default();
+        for (_, parameter, gradient) in gradients.iter() {
+            store.insert(parameter, gradient.to_dtype(parameter.dtype())?);
+        }
+        self.optimizer.set_learning_rate(lr);
+        Ok(self.optimizer.step(&store)?)
+    }
+}
+
+impl<O> Stateful for StateNotSaved<O> {
+    fn state(&self) -> rekindle_state::Result<State> {
+        #[derive(Serialize)]
+        struct Settings {
+            lr: f64,
+        }
+        Ok(State::new().kind("state-not-saved").settings(&Settings { lr: self.base_lr }))
+    }
+
+    fn restore(&mut self, _: &Restored<'_>) -> rekindle_state::Result<()> {
+        tracing::warn!("the optimizer's state was not saved, and starts afresh");
+        Ok(())
+    }
+}

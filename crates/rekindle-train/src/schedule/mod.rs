@@ -1,0 +1,66 @@
+mod curve;
+mod one_cycle;
+mod plateau;
+
+use std::fmt;
+
+pub use curve::Schedule;
+pub use one_cycle::OneCycle;
+pub use plateau::Plateau;
+use rekindle_state::Stateful;
+
+/// Says how an optimizer's rates change over a run.
+///
+/// Rates are computed from the step and from the optimizer's own settings, and never stored. So a
+/// resume cannot put a schedule one step off, nor replace a rate that the program has changed.
+pub trait Scheduler: Stateful {
+    /// The learning rate for the update that follows `step` earlier ones, given a group's own.
+    fn lr(&self, step: u64, base: f64) -> f64;
+
+    /// Likewise the momentum, which for Adam is `beta1`.
+    fn momentum(&self, _step: u64, base: f64) -> f64 {
+        base
+    }
+
+    /// Takes note of a metric, such as the validation loss.
+    fn observe(&mut self, _metric: f64) {}
+}
+
+/// A schedule at one step: what an [`Optimizer`](crate::Optimizer) passes its own rates through.
+#[derive(Clone, Copy)]
+pub struct Rates<'a>(Option<(&'a dyn Scheduler, u64)>);
+
+impl<'a> Rates<'a> {
+    /// No schedule: the optimizer's rates apply as they are.
+    pub const CONSTANT: Self = Self(None);
+
+    /// The rates for the update that follows `step` earlier ones.
+    pub fn at(scheduler: &'a dyn Scheduler, step: u64) -> Self {
+        Self(Some((scheduler, step)))
+    }
+
+    /// The learning rate to use in place of `base`.
+    pub fn lr(self, base: f64) -> f64 {
+        self.0.map_or(base, |(scheduler, step)| scheduler.lr(step, base))
+    }
+
+    /// The momentum to use in place of `base`.
+    pub fn momentum(self, base: f64) -> f64 {
+        self.0.map_or(base, |(scheduler, step)| scheduler.momentum(step, base))
+    }
+}
+
+impl fmt::Debug for Rates<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rates").field("step", &self.0.map(|(_, step)| step)).finish_non_exhaustive()
+    }
+}
+
+/// Half a cosine wave, from `start` at progress 0 to `end` at progress 1.
+fn cosine(start: f64, end: f64, progress: f64) -> f64 {
+    end + (start - end) * (1. + (std::f64::consts::PI * progress).cos()) / 2.
+}
+
+fn linear(start: f64, end: f64, progress: f64) -> f64 {
+    start + (end - start) * progress
+}
