@@ -1,1 +1,29 @@
+#![doc = include_str!("../README.md")]
 
+pub use rekindle_checkpoint as checkpoint;
+pub use rekindle_runtime as runtime;
+pub use rekindle_state as state;
+pub use rekindle_state::{candle_core, candle_nn};
+pub use rekindle_train as train;
+
+/// What a training loop usually needs: `use rekindle::prelude::*`.
+pub mod prelude {
+    pub use rekindle_checkpoint::{Checkpointer, Keep, SaveOptions, Store};
+    pub use rekindle_runtime::{StopSignal, select_device};
+    pub use rekindle_state::{
+        Components, RestoreOptions, Rng, Settings, Stateful, Value, fingerprint,
+    };
+    pub use rekindle_train::{
+        Adam, AdamConfig, AdamW, Clipping, Dropout, Gradients, Group, Optimizer, Params, Rates,
+        Sampler, Schedule, Sgd, SgdConfig, TrainingState,
+    };
+}
+
+/// Has the Rust in the workspace's docs compiled and run.
+#[cfg(doctest)]
+mod docs {
+    #[doc = include_str!("../../../README.md")]
+    mod readme {}
+    #[doc = include_str!("../../../docs/guide.md")]
+    mod guide {}
+}

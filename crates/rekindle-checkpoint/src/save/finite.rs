@@ -38,7 +38,9 @@ mod tests {
             let values: Vec<_> = (0..=u16::MAX).step_by(7).map(value).collect();
             let tensor =
                 Tensor::from_raw_buffer(&values.concat(), dtype, &[values.len()], &Device::Cpu);
-            let expected = tensor.unwrap().to_dtype(DType::F64).unwrap().to_vec1::<f64>().unwrap();
+            // candle never returns from casting `F8E4M3` straight to `F64`.
+            let widened = tensor.unwrap().to_dtype(if width < 8 { DType::F32 } else { dtype });
+            let expected = widened.unwrap().to_dtype(DType::F64).unwrap().to_vec1::<f64>().unwrap();
             assert!(expected.iter().any(|value| !value.is_finite()));
             for (index, (value, expected)) in values.iter().zip(expected).enumerate() {
                 let bytes = [&vec![0; index % 9 * width][..], value].concat();

@@ -51,10 +51,15 @@ pub fn size(tensor: &Tensor) -> usize {
 pub(super) fn check_restorable(live: &LiveTensor) -> Result<(), &'static str> {
     let LiveTensor { tensor, variable, .. } = live;
     let (dtype, layout) = (tensor.dtype(), tensor.layout());
+    let repeats = |(dim, stride): (&usize, &usize)| *dim > 1 && *stride == 0;
+    let is_broadcast =
+        tensor.elem_count() > 0 && layout.dims().iter().zip(layout.stride()).any(repeats);
     if checked_size(dtype, tensor.dims()).is_none() {
         Err("does not fill a whole number of bytes; pad it")
     } else if bits(dtype) < 8 && !(layout.is_contiguous() && layout.start_offset() == 0) {
         Err("is a view of a dtype narrower than a byte; save the whole tensor")
+    } else if is_broadcast && !variable {
+        Err("is a broadcast view, which cannot be restored in place; make it contiguous")
     } else if tensor.device().is_metal() && !layout.is_contiguous() && !variable {
         Err("is not contiguous, so Metal cannot restore it in place; make it contiguous")
     } else {

@@ -1,0 +1,40 @@
+//! Each part against PyTorch's results, candle's, or its own promise.
+
+mod exactness;
+mod layers;
+mod optimizers;
+mod params;
+mod sampler;
+mod schedules;
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use rekindle_train::*;
+
+const CPU: &Device = &Device::Cpu;
+
+fn values(tensor: &Tensor) -> Vec<f64> {
+    tensor.flatten_all().unwrap().to_dtype(DType::F64).unwrap().to_vec1().unwrap()
+}
+
+fn numbers(json: &serde_json::Value) -> Vec<f64> {
+    serde_json::from_value(json.clone()).unwrap()
+}
+
+#[track_caller]
+fn assert_close(found: &[f64], expected: &[f64], tolerance: f64, what: &str) {
+    let is_close = found.len() == expected.len()
+        && found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= tolerance);
+    assert!(is_close, "{what}:\n   found {found:?}\nexpected {expected:?}");
+}
+
+/// Parameters with these values.
+fn params_of<'a>(tensors: impl IntoIterator<Item = (&'a str, Tensor)>) -> Params {
+    let tensors: Vec<_> =
+        tensors.into_iter().map(|(name, tensor)| (name.to_owned(), tensor)).collect();
+    let params = Params::seeded(0, CPU).starting_from(tensors.clone());
+    for (name, tensor) in tensors {
+        params.builder().get_unchecked_dtype(&name, tensor.dtype()).unwrap();
+    }
+    params
+}

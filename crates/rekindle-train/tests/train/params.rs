@@ -1,0 +1,52 @@
+use candle_nn::{Init, linear};
+use rekindle_train::state::fingerprint;
+
+use super::*;
+
+#[test]
+fn first_values_depend_on_the_seed_and_the_name_alone() -> Result<()> {
+    let build = |seed, names: [&str; 2]| {
+        let params = Params::seeded(seed, CPU);
+        names
+            .iter()
+            .try_for_each(|name| linear(3, 3, params.builder().pp(name)).map(drop))
+            .map(|()| params)
+    };
+    let params = build(1, ["a", "b"])?;
+    assert_eq!(fingerprint(&params)?, fingerprint(&build(1, ["b", "a"])?)?);
+    assert_ne!(fingerprint(&params)?, fingerprint(&build(2, ["a", "b"])?)?);
+    assert_ne!(values(&params.get("a.weight").unwrap()), values(&params.get("b.weight").unwrap()));
+    Ok(())
+}
+
+#[test]
+fn each_initialiser_has_its_mean_and_deviation() -> Result<()> {
+    let builder = Params::seeded(1, CPU).builder();
+    let cases = [
+        (Init::Const(3.), 3., 0.),
+        (Init::Randn { mean: 1., stdev: 2. }, 1., 2.),
+        (Init::Uniform { lo: -1., up: 3. }, 1., 4. / 12f64.sqrt()),
+        (candle_nn::init::DEFAULT_KAIMING_NORMAL, 0., 0.5),
+        (candle_nn::init::DEFAULT_KAIMING_UNIFORM, 0., 0.5),
+    ];
+    for (index, (init, mean, deviation)) in cases.into_iter().enumerate() {
+        let drawn = builder.get_with_hints((5000, 8), &index.to_string(), init)?.flatten_all()?;
+        let found = [values(&drawn.mean_all()?)[0], values(&drawn.var(0)?.sqrt()?)[0]];
+        assert_close(&found, &[mean, deviation], 0.03, &format!("{init:?}"));
+    }
+    Ok(())
+}
+
+#[test]
+fn starting_values_are_copied_checked_and_accounted_for() -> Result<()> {
+    let given = Tensor::ones(2, DType::F32, CPU)?;
+    let params = Params::seeded(1, CPU)
+        .starting_from(["w", "spare"].map(|name| (name.into(), given.clone())));
+    assert!(params.builder().get(3, "w").unwrap_err().to_string().contains("`w` with shape [3]"));
+    params.builder().get(2, "w")?;
+    params.get("w").unwrap().set(&given.zeros_like()?)?;
+    assert_eq!(values(&given), [1., 1.]);
+    assert_eq!(params.report().unused, ["spare"]);
+    assert!(params.tie("w", "spare").is_err());
+    Ok(())
+}

@@ -1,0 +1,79 @@
+use super::*;
+
+fn epoch(sampler: &mut Sampler) -> Vec<usize> {
+    let epoch = sampler.epoch();
+    std::iter::from_fn(|| (sampler.epoch() == epoch).then(|| sampler.next_indices()))
+        .flatten()
+        .collect()
+}
+
+#[test]
+fn each_epoch_has_every_index_once_in_a_new_order() -> Result<()> {
+    for (len, batch_size) in
+        (1..70).chain([255, 256, 257, 5000]).zip([1, 3, 8, 100].into_iter().cycle())
+    {
+        let mut sampler = Sampler::shuffled(len, batch_size, 1)?;
+        let (mut first, second) = (epoch(&mut sampler), epoch(&mut sampler));
+        assert!(
+            len < 8
+                || (first != second && first != epoch(&mut Sampler::shuffled(len, batch_size, 2)?))
+        );
+        first.sort_unstable();
+        assert_eq!(first, Vec::from_iter(0..len));
+    }
+    assert_eq!(epoch(&mut Sampler::sequential(5, 2)?.drop_last()?), [0, 1, 2, 3]);
+    Ok(())
+}
+
+#[test]
+fn every_index_is_about_as_likely_at_every_place() -> Result<()> {
+    let (mut sampler, mut counts) = (Sampler::shuffled(5, 5, 1)?, [[0; 5]; 5]);
+    for _ in 0..10_000 {
+        sampler
+            .next_indices()
+            .into_iter()
+            .enumerate()
+            .for_each(|(place, index)| counts[place][index] += 1);
+    }
+    assert!(counts.as_flattened().iter().all(|count| (1850..2150).contains(count)), "{counts:?}");
+    Ok(())
+}
+
+#[test]
+fn skipping_equals_drawing_and_takes_no_longer_for_more() -> Result<()> {
+    for start in [Sampler::shuffled(10, 4, 1)?, Sampler::shuffled(10, 4, 1)?.drop_last()?] {
+        let mut drawn = start.clone();
+        for batches in 0..20 {
+            let mut skipped = start.clone();
+            skipped.skip(batches);
+            assert_eq!(skipped.next_indices(), drawn.next_indices());
+        }
+    }
+    // Drawing these, or listing these indices, would never end.
+    let mut huge = Sampler::shuffled(usize::MAX, 1, 1)?;
+    huge.skip(u64::MAX);
+    assert_eq!(huge.next_indices().len(), 1);
+    Ok(())
+}
+
+#[test]
+fn a_resume_in_mid_epoch_goes_on_with_the_same_samples() -> Result<()> {
+    Ok(check_exact_resume(
+        8,
+        || Sampler::shuffled(10, 3, 1),
+        |sampler| Ok(drop(sampler.next_indices())),
+    )?)
+}
+
+#[test]
+fn the_order_is_part_of_the_format() -> Result<()> {
+    assert_eq!(epoch(&mut Sampler::shuffled(10, 4, 7)?), [7, 0, 3, 1, 9, 4, 6, 5, 2, 8]);
+    Ok(())
+}
+
+#[test]
+fn an_empty_epoch_is_refused() -> Result<()> {
+    assert!(Sampler::shuffled(0, 1, 1).is_err() && Sampler::sequential(1, 0).is_err());
+    assert!(Sampler::sequential(3, 4)?.drop_last().is_err());
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! Trains a small GPT. Kill it at any moment, start it again, and it ends on the same bits.
+
+mod model;
+mod text;
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use model::{Gpt, Shape};
+use rekindle::prelude::*;
+use serde::Serialize;
+use text::Text;
+
+/// Trains a small GPT. Kill it at any moment, start it again, and it ends on the same bits.
+#[derive(Parser)]
+struct Args {
+    /// The text to learn [default: this program's source]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// Where the checkpoints go
+    #[arg(long, value_name = "DIR_OR_URL", default_value = "runs/train_gpt")]
+    store: PathBuf,
+    /// The step to end at; raise it to extend a finished run
+    #[arg(long, value_name = "N", default_value_t = 300)]
+    steps: u64,
+    /// Steps between saves
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    save_every: u64,
+    /// How many checkpoints to keep
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    keep: usize,
+    /// Decides the first weights, the order of the samples and the dropout masks
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Transformer blocks
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    layers: usize,
+    /// The size of a token's vector; a multiple of 4
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    width: usize,
+    /// How many bytes the model sees at once
+    #[arg(long, value_name = "N", default_value_t = 48)]
+    context: usize,
+}
+
+/// What a resume has to agree on.
+#[derive(Clone, Serialize)]
+struct Config {
+    model: Shape,
+    text: String,
+}
+
+fn main() -> ExitCode {
+    train(&Args::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn train(args: &Args) -> Result<ExitCode> {
+    let stop = StopSignal::install()?;
+    let Args { layers, width, context, seed, .. } = *args;
+    ensure!(
+        width > 0 && width % 4 == 0 && context > 0,
+        "--width must be a multiple of 4, and --context above 0"
+    );
+    let text = Text::load(args.text.as_deref(), context.saturating_add(1))?;
+    let config = Config {
+        model: Shape { layers, width, heads: 4, context, dropout: 0.05 },
+        text: text.digest(),
+    };
+
+    let device = select_device()?;
+    let (params, rng) = (Params::seeded(seed, &device), Rng::seeded(seed));
+    let model = Gpt::new(&config.model, params.builder(), rng.stream("dropout"))?;
+    let optimizer = AdamW::new(&params, AdamConfig::new(1e-2).betas(0.9, 0.99))?;
+    let mut state = TrainingState::new(params, optimizer, rng)
+        // The schedule ignores `--steps`, so an extended run equals one that was long from the start.
+        .with_scheduler(Schedule::warmup_cosine(10, 1000, 1e-3))
+        .with_sampler(Sampler::shuffled(text.samples(), 16, seed)?)
+        .with_clipping(Clipping::L2(1.))
+        .with_config(&config);
+
+    let bar = progress_bar(args.steps)?;
+    let report = bar.clone();
+    let mut run = Checkpointer::open(&args.store, "train_gpt")?
+        .every_steps(args.save_every)
+        .keep_last(args.keep)
+        .on_commit(move |saved| say(&report, format!("saved step={}", saved.step)))
+        .resume(&mut state)?;
+    let first_step = state.step();
+    if run.resumed().is_some() {
+        say(&bar, format!("resumed step={first_step}"));
+    }
+
+    while state.step() < args.steps && !stop.requested() {
+        let loss = model.loss(&text.batch(&state.next_indices()?, &device)?)?;
+        state.backward_step(&loss)?;
+        run.save_if_due(&state)?;
+        show_progress(&bar, &state);
+    }
+    run.finish(&state)?;
+    bar.finish_and_clear();
+
+    if state.step() < args.steps {
+        say(&bar, format!("stopped step={}", state.step()));
+        return Ok(StopSignal::EXIT_CODE.into());
+    }
+    if state.step() == first_step {
+        let store = args.store.display();
+        eprintln!(
+            "This run is finished. Raise --steps to extend it; to restart, delete {store} or give another --store."
+        );
+    } else {
+        // A generator of its own leaves the training state as it is.
+        show_sample(&model.sample(text.opening(), 240, &Rng::seeded(seed).stream("sample"))?);
+    }
+    let (step, loss) = (state.step(), state.loss().unwrap_or(f64::NAN));
+    say(&bar, format!("done step={step} loss={loss:.4} state={}", fingerprint(&state)?));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn progress_bar(steps: u64) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:40} step {pos}/{len}  {msg}  {eta} left")?;
+    Ok(ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear))
+}
+
+fn show_progress(bar: &ProgressBar, state: &TrainingState<AdamW>) {
+    let (step, loss) = (state.step(), state.loss().unwrap_or(f64::NAN));
+    bar.set_position(step);
+    bar.set_message(format!("loss {loss:.3}"));
+    // A log file gets no bar, and would otherwise not show the loss falling.
+    if bar.is_hidden() && (step == 1 || step % 50 == 0) {
+        eprintln!("step {step}: loss {loss:.3}");
+    }
+}
+
+fn show_sample(bytes: &[u8]) {
+    eprintln!("A sample:");
+    for line in String::from_utf8_lossy(bytes).lines() {
+        eprintln!("  | {}", line.replace(char::is_control, " "));
+    }
+}
+
+/// Prints a line that scripts read. A closed pipe is no reason to stop training.
+fn say(bar: &ProgressBar, line: String) {
+    let _ = bar.suspend(|| writeln!(io::stdout(), "{line}"));
+}

@@ -1,0 +1,55 @@
+//! The training data: every window of a text is one sample.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{Device, Tensor};
+use twox_hash::XxHash3_128;
+
+const BUILT_IN: &str =
+    concat!(include_str!("../../README.md"), include_str!("main.rs"), include_str!("model.rs"));
+
+pub struct Text {
+    bytes: Vec<u8>,
+    window: usize,
+}
+
+impl Text {
+    /// Reads `path`, or without one takes this program's own source.
+    pub fn load(path: Option<&Path>, window: usize) -> Result<Self> {
+        let read =
+            |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+        let file = path.map_or_else(|| Ok(BUILT_IN.into()), read)?;
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&file);
+        if is_malformed {
+            eprintln!("The text is not all UTF-8; the bytes that are not were replaced.");
+        }
+        // A copy saved on Windows is the same text, and resumes the same run.
+        let bytes = text.replace("\r\n", "\n").into_bytes();
+        ensure!(
+            bytes.len() >= window,
+            "the text has {} bytes, and needs at least {window}",
+            bytes.len()
+        );
+        Ok(Self { bytes, window })
+    }
+
+    pub fn samples(&self) -> usize {
+        self.bytes.len() - self.window + 1
+    }
+
+    pub fn batch(&self, starts: &[usize], device: &Device) -> candle_core::Result<Tensor> {
+        let bytes = starts.iter().flat_map(|&start| &self.bytes[start..start + self.window]);
+        Tensor::from_iter(bytes.map(|&byte| u32::from(byte)), device)?
+            .reshape((starts.len(), self.window))
+    }
+
+    pub fn opening(&self) -> Vec<u8> {
+        self.bytes[..self.window.min(8)].to_vec()
+    }
+
+    /// Stands for the text in the run's configuration.
+    pub fn digest(&self) -> String {
+        format!("{} bytes, xxh3 {:032x}", self.bytes.len(), XxHash3_128::oneshot(&self.bytes))
+    }
+}

@@ -1,0 +1,158 @@
+//! The ways in which a resume has gone wrong for users of other tools.
+
+use rekindle::{
+    checkpoint::ErrorKind,
+    train::{self, OneCycle, Plateau},
+};
+
+use super::*;
+
+#[test]
+fn optimizer_state_comes_back_and_weights_alone_would_not_do() -> Result<()> {
+    assert_resumes_exactly(9, Regression::adamw, Regression::step)?;
+
+    let (mut unbroken, mut control) = (Regression::adamw()?, Regression::adamw()?);
+    (0..4).try_for_each(|_| unbroken.step())?;
+    let checkpoint = saved(&mut unbroken)?.latest()?.unwrap();
+    checkpoint.restore_with(&mut control, &RestoreOptions::new().weights_only())?;
+    let weights = |run: &Regression| fingerprint(run.state.params());
+    assert_eq!((weights(&control)?, control.state.step()), (weights(&unbroken)?, 0));
+    unbroken.step()?;
+    control.step()?;
+    assert_ne!(weights(&control)?, weights(&unbroken)?);
+    Ok(())
+}
+
+#[test]
+fn every_optimizer_and_schedule_resumes_from_every_step() -> Result<()> {
+    let sgd =
+        |params: &Params| Ok(Sgd::new(params, SgdConfig::new(0.05).momentum(0.9).dampening(0.1))?);
+    let cycled = || {
+        Ok(Regression::new(DType::F32, sgd)?.with(|state| state.with_scheduler(OneCycle::new(8))))
+    };
+    assert_resumes_exactly(8, cycled, Regression::step)?;
+
+    let amsgrad = |params: &Params| Ok(Adam::new(params, AdamConfig::new(0.01).amsgrad(true))?);
+    let schedule = || Schedule::warmup_cosine(2, 6, 0.);
+    let half =
+        || Ok(Regression::new(DType::F16, amsgrad)?.with(|state| state.with_scheduler(schedule())));
+    assert_resumes_exactly(8, half, Regression::step)?;
+
+    let plateau = || {
+        Ok(Regression::adamw()?
+            .with(|state| state.with_scheduler(Plateau::minimizing().patience(1))))
+    };
+    assert_resumes_exactly(8, plateau, |run| {
+        run.state.observe(1.);
+        run.step()
+    })
+}
+
+#[test]
+fn a_save_in_mid_accumulation_holds_the_pending_gradients() -> Result<()> {
+    let build = || {
+        Ok(Regression::adamw()?
+            .with(|state| state.with_accumulation(3).with_clipping(Clipping::L2(0.1))))
+    };
+    assert_resumes_exactly(8, build, Regression::step)?;
+
+    let (store, mut regression) = (Store::memory(), build()?);
+    let mut run = Checkpointer::new(&store, "test").resume(&mut regression)?;
+    run.save(&regression)?;
+    regression.step()?;
+    assert_eq!(run.finish(&regression)?.map(|saved| saved.step), Some(0));
+    Ok(())
+}
+
+#[test]
+fn a_tied_weight_is_stored_once_and_updated_once_a_step() -> Result<()> {
+    let build = || -> Result<_> {
+        let params = Params::seeded(1, CPU);
+        params.tie("head.weight", "embedding.weight")?;
+        let weight = |name| {
+            params.builder().pp(name).get_with_hints(1000, "weight", candle_nn::Init::Const(1.))
+        };
+        let (embedding, head) = (weight("embedding")?, weight("head")?);
+        let optimizer = Sgd::new(&params, SgdConfig::new(0.25))?;
+        Ok((embedding, head, TrainingState::new(params, optimizer, Rng::seeded(1))))
+    };
+    let (embedding, head, mut state) = build()?;
+    state.backward_step(&(&embedding + &head)?.sum_all()?)?;
+    assert_eq!(values(&head), [0.5; 1000]);
+
+    let checkpoint = saved(&mut state)?.latest()?.unwrap();
+    assert!((4000..5000).contains(&checkpoint.info().size));
+    assert_eq!(checkpoint.tensors("model", CPU)?.len(), 2);
+    let (embedding, head, mut state) = build()?;
+    checkpoint.restore(&mut state)?;
+    assert_eq!([values(&embedding), values(&head)], [[0.5; 1000]; 2]);
+    Ok(())
+}
+
+#[test]
+fn parameters_made_in_another_order_keep_their_own_moments() -> Result<()> {
+    let build = |names: [&str; 2]| -> Result<_> {
+        let params = Params::seeded(1, CPU);
+        names.iter().try_for_each(|name| linear(2, 2, params.builder().pp(name)).map(drop))?;
+        let optimizer = AdamW::new(&params, AdamConfig::new(0.1))?;
+        Ok(TrainingState::new(params, optimizer, Rng::seeded(1)))
+    };
+    let step = |state: &mut TrainingState<AdamW>| -> Result<()> {
+        let squares = state.params().trainable().into_values().map(|var| var.sqr()?.sum_all());
+        Ok(state.backward_step(
+            &Tensor::stack(&squares.collect::<Result<Vec<_>, _>>()?, 0)?.sum_all()?,
+        )?)
+    };
+    let (mut first, mut reordered) = (build(["a", "b"])?, build(["b", "a"])?);
+    step(&mut first)?;
+    Checkpointer::new(&saved(&mut first)?, "test").resume(&mut reordered)?;
+    step(&mut first)?;
+    step(&mut reordered)?;
+    assert_eq!(fingerprint(&first)?, fingerprint(&reordered)?);
+    Ok(())
+}
+
+#[test]
+fn another_optimizer_or_scheduler_is_refused_before_any_weight_changes() -> Result<()> {
+    let scheduled = |schedule| {
+        Ok::<_, anyhow::Error>(Regression::adamw()?.with(|s| s.with_scheduler(schedule)))
+    };
+    let mut trained = scheduled(Schedule::exponential(0.9))?;
+    trained.step()?;
+    let store = saved(&mut trained)?;
+
+    assert_eq!(refusal(&store, &mut Regression::adamw()?), ["scheduler"]);
+    assert_eq!(refusal(&store, &mut scheduled(Schedule::exponential(0.8))?), ["scheduler.gamma"]);
+    assert!(
+        refusal(&store, &mut scheduled(Schedule::step(2, 0.9))?).contains(&"scheduler.kind".into())
+    );
+    let adam = Regression::new(DType::F32, |params| Ok(Adam::new(params, AdamConfig::new(0.01))?))?;
+    let mut both = adam.with(|state| state.with_scheduler(Plateau::minimizing()));
+    assert_eq!(refusal(&store, &mut both), ["optimizer", "scheduler"]);
+    Ok(())
+}
+
+#[test]
+fn a_state_that_met_damage_neither_steps_nor_saves_until_it_is_restored() -> Result<()> {
+    let (directory, mut regression) = (tempfile::tempdir()?, Regression::adamw()?);
+    let mut run = Checkpointer::open(&directory, "test")?.resume(&mut regression)?;
+    let id = run.save(&regression)?.id;
+    let shard = directory.path().join(format!("checkpoints/{id}/model-r0000-00.safetensors"));
+    let sound = std::fs::read(&shard)?;
+    std::fs::write(&shard, [&sound[..sound.len() - 1], &[!sound[sound.len() - 1]]].concat())?;
+
+    let checkpoint = Store::open(&directory)?.latest()?.unwrap();
+    assert_eq!(checkpoint.restore(&mut regression).unwrap_err().kind(), ErrorKind::Corrupt);
+    assert_eq!(run.save(&regression).unwrap_err().kind(), ErrorKind::Unusable);
+    let refused = regression.step().unwrap_err();
+    assert!(matches!(
+        refused.downcast_ref(),
+        Some(train::Error::State(rekindle::state::Error::Unusable))
+    ));
+
+    std::fs::write(&shard, sound)?;
+    checkpoint.restore_with(&mut regression, &RestoreOptions::new().weights_only())?;
+    assert!(regression.step().is_err(), "the optimizer's tensors are still in doubt");
+    checkpoint.restore(&mut regression)?;
+    regression.step()
+}

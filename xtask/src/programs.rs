@@ -1,0 +1,80 @@
+//! Starts cargo and other programs.
+
+use std::{
+    collections::HashMap,
+    env,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+pub fn target() -> PathBuf {
+    workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// Where `.ci/run` installs the programs that some checks need.
+pub fn tools() -> PathBuf {
+    env::var_os("REKINDLE_TOOLS").map_or_else(|| target().join("tools"), PathBuf::from)
+}
+
+/// A command whose arguments are fixed words. Add any others with `arg`.
+pub fn command(program: impl AsRef<Path>, words: &str) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command.args(words.split_whitespace());
+    // Build scripts watch the variables that `cargo run` sets, and would all run again.
+    let is_ours =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_ours)) {
+        command.env_remove(name);
+    }
+    command
+}
+
+pub fn cargo(words: &str) -> Command {
+    command(env::var_os("CARGO").unwrap_or("cargo".into()), words)
+}
+
+pub trait Run {
+    /// Fails unless the program succeeds.
+    fn run(&mut self) -> Result<()>;
+
+    /// Like `run`, and returns the standard output.
+    fn read(&mut self) -> Result<String>;
+
+    /// Runs a cargo build, and returns its executables by name.
+    fn executables(&mut self) -> Result<HashMap<String, PathBuf>>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        self.stdout(Stdio::inherit()).read().map(drop)
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let words = [self.get_program()].into_iter().chain(self.get_args());
+        let shown = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+        let output = self
+            .stderr(Stdio::inherit())
+            .output()
+            .with_context(|| format!("cannot start `{shown}`"))?;
+        ensure!(output.status.success(), "`{shown}` failed with {}", output.status);
+        Ok(String::from_utf8_lossy(&output.stdout).into())
+    }
+
+    fn executables(&mut self) -> Result<HashMap<String, PathBuf>> {
+        let messages = self.arg("--message-format=json-render-diagnostics").read()?;
+        let executable = |line: &str| {
+            let message: serde_json::Value = serde_json::from_str(line).ok()?;
+            Some((
+                message["target"]["name"].as_str()?.into(),
+                message["executable"].as_str()?.into(),
+            ))
+        };
+        Ok(messages.lines().filter_map(executable).collect())
+    }
+}

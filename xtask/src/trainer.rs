@@ -1,0 +1,89 @@
+//! Drives the `train_gpt` example by the lines that it prints.
+
+use std::{
+    ffi::OsStr,
+    io::{BufRead, BufReader, Lines},
+    path::Path,
+    process::{Child, ChildStdout, Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+/// A model so small that saves take more of the time than steps do.
+pub const TINY: &str = "--layers 1 --width 16 --context 8";
+
+pub fn train_gpt(program: &Path, store: impl AsRef<OsStr>, flags: &str) -> Command {
+    let mut command = crate::programs::command(program, flags);
+    command.arg("--store").arg(store).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// A running trainer. It is killed when dropped.
+pub struct Trainer {
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+    pub said: Said,
+}
+
+/// What a trainer has printed.
+#[derive(Clone, Debug, Default)]
+pub struct Said {
+    pub resumed: Option<u64>,
+    pub saved: Vec<u64>,
+    pub loss: Option<f64>,
+    pub state: Option<String>,
+}
+
+impl Trainer {
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let mut child = command.spawn().context("cannot start train_gpt")?;
+        let lines = BufReader::new(child.stdout.take().context("no pipe to train_gpt")?).lines();
+        Ok(Self { child, lines, said: Said::default() })
+    }
+
+    /// Reads on until `count` saves have been reported, or the trainer ends.
+    pub fn await_saves(&mut self, count: usize) -> Result<()> {
+        while self.said.saved.len() < count
+            && let Some(line) = self.lines.next().transpose()?
+        {
+            let field = |key: &str| line.split(' ').find_map(|word| word.strip_prefix(key));
+            let step = field("step=").and_then(|step| step.parse().ok());
+            match line.split(' ').next() {
+                Some("resumed") => self.said.resumed = step,
+                Some("saved") => self.said.saved.extend(step),
+                _ => {
+                    self.said.loss = field("loss=").and_then(|loss| loss.parse().ok());
+                    self.said.state = field("state=").map(String::from);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends SIGKILL.
+    pub fn kill(mut self) -> Result<Said> {
+        self.child.kill()?;
+        self.await_saves(usize::MAX)?;
+        Ok(self.said.clone())
+    }
+
+    /// Waits for the end, which has to be a success.
+    pub fn finish(&mut self) -> Result<Said> {
+        self.await_saves(usize::MAX)?;
+        let errors = self.child.stderr.take().map(std::io::read_to_string).transpose()?;
+        let status = self.child.wait()?;
+        ensure!(
+            status.success(),
+            "train_gpt ended with {status}: {}",
+            errors.unwrap_or_default().trim()
+        );
+        Ok(self.said.clone())
+    }
+}
+
+impl Drop for Trainer {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
