@@ -113,10 +113,9 @@ impl State {
     fn insert(mut self, name: String, tensor: LiveTensor) -> Self {
         let problem = if name == "__metadata__" {
             "has a name that safetensors reserves; rename it"
-        } else if self.own.tensors.contains_key(&name) {
+        } else if self.own.tensors.insert(name.clone(), tensor).is_some() {
             "is given twice; each tensor needs a name of its own"
         } else {
-            self.own.tensors.insert(name, tensor);
             return self;
         };
         self.fail(Error::invalid(format_args!("tensor `{name}`"), problem));

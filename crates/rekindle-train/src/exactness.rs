@@ -62,7 +62,7 @@ impl std::fmt::Debug for ExactnessError {
 /// ```
 /// use rekindle_train::{Sampler, check_exact_resume};
 ///
-/// check_exact_resume(5, || Sampler::shuffled(10, 4, 7), |sampler| Ok(drop(sampler.next_indices())))?;
+/// check_exact_resume(5, || Sampler::shuffled(10, 4, 7), |sampler| { sampler.next_indices(); Ok(()) })?;
 /// # Ok::<(), rekindle_train::ExactnessError>(())
 /// ```
 pub fn check_exact_resume<L: Stateful, E: Into<Failure>>(

@@ -138,13 +138,14 @@ fn values_come_back_bit_for_bit() -> Result<()> {
         by_pair: [((1, 2), u128::MAX)].into(),
         by_name,
     });
-    let checkpoint =
-        saved(&mut Components::new().with("tracker", &mut tracker).with("none", Value(None::<u8>)));
+    let checkpoint = saved(
+        &mut Components::new().with("tracker", &mut tracker).with("none", Value(None::<String>)),
+    );
 
-    let (mut restored, mut none) = (Value(Tracker::default()), Value(Some(1_u8)));
+    let (mut restored, mut none) = (Value(Tracker::default()), Value(Some(String::new())));
     checkpoint
         .restore(&mut Components::new().with("tracker", &mut restored).with("none", &mut none))?;
-    assert_eq!((restored, *none), (tracker, None));
+    assert_eq!((restored, none), (tracker, Value(None)));
     Ok(())
 }
 

@@ -61,7 +61,10 @@ fn a_resume_in_mid_epoch_goes_on_with_the_same_samples() -> Result<()> {
     Ok(check_exact_resume(
         8,
         || Sampler::shuffled(10, 3, 1),
-        |sampler| Ok(drop(sampler.next_indices())),
+        |sampler| {
+            sampler.next_indices();
+            Ok(())
+        },
     )?)
 }
 
