@@ -9,7 +9,7 @@ use crate::{
     log::{History, Kind, Log, survey},
     save::Capture,
     store::chase,
-    writer::{CANDLE_VERSION, Policy, Writer, check_name, other_experiment},
+    writer::{Policy, Writer, check_name, other_experiment},
 };
 
 /// Where a training loop stands.
@@ -57,7 +57,7 @@ impl ResumeCheckpoint {
             experiment_slug: experiment_slug.into(),
             run_id: run_id.into(),
             checkpoint_label: checkpoint_label.into(),
-            candle_version: CANDLE_VERSION.into(),
+            candle_version: rekindle_runtime::CANDLE_VERSION.into(),
             global_step,
             curriculum_stage,
             curriculum_step,

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, io::Write, sync::Arc};
 
 use jiff::Timestamp;
+use rekindle_runtime::CANDLE_VERSION;
 use rekindle_state::Difference;
 
 use crate::{
@@ -18,9 +19,6 @@ use crate::{
     storage::Storage,
     sweep::Sweeper,
 };
-
-/// The candle release that this one is built on. candle has no constant for it.
-pub const CANDLE_VERSION: &str = "0.11";
 
 pub type OnCommit = Box<dyn FnMut(&CheckpointInfo) + Send>;
 

@@ -13,3 +13,6 @@ pub use device::{DeviceChoice, DeviceSelection, PassedOver, select_device};
 pub use error::{Error, Result};
 pub use run_id::generate_run_id;
 pub use stop::StopSignal;
+
+/// The series of candle that this release is built on. candle has no such constant of its own.
+pub const CANDLE_VERSION: &str = "0.11";

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 pub use rekindle_checkpoint as checkpoint;
+pub use rekindle_diagnostics as diagnostics;
 pub use rekindle_runtime as runtime;
 pub use rekindle_state as state;
 pub use rekindle_state::{candle_core, candle_nn};

@@ -1,0 +1,49 @@
+//! The command, run as its users run it.
+#![cfg(target_os = "linux")]
+
+mod doctor;
+mod machine;
+mod toolchain;
+
+use std::process::{Command, Output};
+
+use serde_json::{Value as Json, json};
+
+/// The command, in an environment that says nothing about devices or clouds.
+fn rekindle() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rekindle"));
+    command.env_clear();
+    command
+}
+
+#[track_caller]
+fn parse(output: &Output, code: i32) -> Json {
+    assert_eq!(
+        output.status.code(),
+        Some(code),
+        "{}{}",
+        text(&output.stdout),
+        text(&output.stderr)
+    );
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into()
+}
+
+#[test]
+fn bad_flags_exit_1_and_help_exits_0() {
+    for flags in [
+        "doctor --bogus",
+        "smoke --repeats 0",
+        "doctor --probe x",
+        "doctor --require-probe x",
+        "doctor --deadline nan",
+    ] {
+        let output = rekindle().args(flags.split(' ')).arg("--json").output().unwrap();
+        assert_eq!(parse(&output, 1)["ok"], json!(false));
+        assert!(text(&output.stderr).starts_with("error: "));
+    }
+    assert!(rekindle().arg("--help").output().unwrap().status.success());
+}

@@ -1,0 +1,95 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use crate::Probe;
+
+/// What to require of the machine, and how hard to test it.
+#[derive(Clone)]
+#[must_use]
+pub struct Options {
+    pub(crate) require_cuda: bool,
+    pub(crate) require_metal: bool,
+    pub(crate) deadline: Duration,
+    pub(crate) matrix_size: usize,
+    pub(crate) repeats: usize,
+    pub(crate) probes: Vec<Registered>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Registered {
+    pub name: String,
+    pub required: bool,
+    pub probe: Arc<dyn Probe>,
+}
+
+impl Options {
+    /// Requires nothing, so a machine with only a CPU passes.
+    pub fn new() -> Self {
+        let deadline = Duration::from_secs(5);
+        Self {
+            require_cuda: false,
+            require_metal: false,
+            deadline,
+            matrix_size: 1024,
+            repeats: 3,
+            probes: Vec::new(),
+        }
+    }
+
+    /// Whether it is a failure if this program cannot compute on CUDA.
+    pub fn require_cuda(self, require_cuda: bool) -> Self {
+        Self { require_cuda, ..self }
+    }
+
+    /// Whether it is a failure if this program cannot compute on Metal.
+    pub fn require_metal(self, require_metal: bool) -> Self {
+        Self { require_metal, ..self }
+    }
+
+    /// How long outside programs, probes and driver calls may take, side by side. By default 5 s.
+    ///
+    /// The smoke test gives a GPU 12 times as long, since the driver first compiles its kernels.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// The side of the smoke test's matrices, from 1 to 16,384. By default 1024.
+    pub fn matrix_size(self, matrix_size: usize) -> Self {
+        Self { matrix_size, ..self }
+    }
+
+    /// How often the smoke test multiplies them, from 1 to 10,000. By default 3.
+    pub fn repeats(self, repeats: usize) -> Self {
+        Self { repeats, ..self }
+    }
+
+    /// Adds a probe, whose outcome is recorded.
+    pub fn probe(mut self, name: impl Into<String>, probe: impl Probe) -> Self {
+        self.probes.push(Registered { name: name.into(), required: false, probe: Arc::new(probe) });
+        self
+    }
+
+    /// Adds a probe that has to pass.
+    pub fn required_probe(mut self, name: impl Into<String>, probe: impl Probe) -> Self {
+        self.probes.push(Registered { name: name.into(), required: true, probe: Arc::new(probe) });
+        self
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("require_cuda", &self.require_cuda)
+            .field("require_metal", &self.require_metal)
+            .field("deadline", &self.deadline)
+            .field("matrix_size", &self.matrix_size)
+            .field("repeats", &self.repeats)
+            .field("probes", &Vec::from_iter(self.probes.iter().map(|probe| &probe.name)))
+            .finish()
+    }
+}
