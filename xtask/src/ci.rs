@@ -1,25 +1,68 @@
 //! Everything that CI checks, the quickest first.
 
-use std::{path::PathBuf, time::Instant};
+use std::{env, path::PathBuf, process::Command, time::Instant};
 
 use anyhow::Result;
 
 use crate::{
-    programs::{Run, cargo, command, tools},
+    programs::{Run, cargo, command, prepend_path, script, target, tools},
     smoke,
 };
 
 pub fn run() -> Result<()> {
     stage("rustfmt", || cargo("fmt --all --check").run())?;
     with_tool("actionlint", "lint/bin/actionlint", |actionlint| command(actionlint, "").run())?;
+    with_tool("shellcheck", "lint/bin/shellcheck", |shellcheck| {
+        let scripts = ["empty-compiler", "nvcc-without-archives", "run-on-gpu"].map(script);
+        command(shellcheck, ".ci/run").args(scripts).run()
+    })?;
     stage("clippy", || cargo("clippy --workspace --all-targets --locked -- -D warnings").run())?;
+    stage("clippy for cuda", cuda_clippy)?;
+    with_tool("clippy for metal", "cross/bin/cargo-clippy", |_| metal_clippy())?;
     stage("rustdoc", || {
         cargo("doc --workspace --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()
     })?;
     stage("tests", || cargo("test --workspace").run())?;
+    match env::var_os("REKINDLE_CORPUS") {
+        Some(_) => stage("tests on the corpus", || {
+            cargo("test --workspace --tests -- --ignored corpus").run()
+        })?,
+        None => eprintln!("== tests on the corpus: SKIPPED, since REKINDLE_CORPUS is not set"),
+    }
     stage("smoke", || smoke::run(&smoke::Args::default()))?;
     // A workspace build unifies features, and so hides one that a crate forgot to ask for.
     stage("rekindle-checkpoint alone", || cargo("test -p rekindle-checkpoint").run())
+}
+
+/// No toolkit is needed to check types.
+fn cuda_clippy() -> Result<()> {
+    let mut clippy =
+        cargo("clippy -p rekindle-cli --no-default-features --features cuda --target-dir");
+    clippy.arg(target().join("cuda-lint")).args(["--", "-D", "warnings"]);
+    clippy
+        .env("NVCC", script("empty-compiler"))
+        .env("CUDA_COMPUTE_CAP", "90")
+        .env("CUDARC_CUDA_VERSION", "13000")
+        .run()
+}
+
+/// The cross toolchain is the oldest Rust that is supported, so this checks that too.
+fn metal_clippy() -> Result<()> {
+    let words = "clippy -p rekindle-cli --no-default-features --features metal --target aarch64-apple-darwin";
+    let mut clippy = cross_cargo(words)?;
+    let compilers = ["CC_aarch64_apple_darwin", "AR_aarch64_apple_darwin"]
+        .map(|name| (name, script("empty-compiler")));
+    clippy.args(["--", "-D", "warnings"]).envs(compilers).run()
+}
+
+fn cross_cargo(words: &str) -> Result<Command> {
+    let programs = tools().join("cross/bin");
+    let mut cargo = command(programs.join("cargo"), words);
+    cargo
+        .env("PATH", prepend_path(&programs)?)
+        .env("CARGO_TARGET_DIR", target().join("cross"))
+        .env_remove("CARGO");
+    Ok(cargo)
 }
 
 fn stage(name: &str, check: impl FnOnce() -> Result<()>) -> Result<()> {

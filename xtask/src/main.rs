@@ -1,6 +1,7 @@
 //! The workspace's checks. They only start other programs, so this builds in seconds.
 
 mod ci;
+mod cuda;
 mod programs;
 mod smoke;
 mod trainer;
@@ -11,10 +12,14 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Train, kill, resume and compare
+    /// Test the devices; then train, kill, resume and compare
     Smoke(smoke::Args),
     /// Everything that CI checks
     Ci,
+    /// Make a folder that checks a GPU host which has no Rust and no network
+    GpuBundle(cuda::Bundle),
+    /// Check with the real CUDA toolkit that `doctor` finds and fixes stale `cuda/std` headers
+    Shadowing,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -23,5 +28,7 @@ fn main() -> anyhow::Result<()> {
     match task {
         Task::Smoke(args) => smoke::run(&args),
         Task::Ci => ci::run(),
+        Task::GpuBundle(args) => cuda::bundle(&args),
+        Task::Shadowing => cuda::shadowing(),
     }
 }

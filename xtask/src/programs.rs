@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     env,
+    ffi::OsString,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -20,6 +21,26 @@ pub fn target() -> PathBuf {
 /// Where `.ci/run` installs the programs that some checks need.
 pub fn tools() -> PathBuf {
     env::var_os("REKINDLE_TOOLS").map_or_else(|| target().join("tools"), PathBuf::from)
+}
+
+/// Installs packages of conda-forge among the tools, unless they are there, and returns where.
+pub fn conda(name: &str, packages: &str) -> Result<PathBuf> {
+    let prefix = tools().join(name);
+    if !prefix.join("bin").exists() {
+        let create = format!("create --yes --quiet --channel conda-forge {packages} --prefix");
+        command("micromamba", &create).arg(&prefix).stdout(std::io::stderr()).read()?;
+    }
+    Ok(prefix)
+}
+
+pub fn script(name: &str) -> PathBuf {
+    workspace().join("xtask/scripts").join(name)
+}
+
+/// `PATH`, with `directory` first.
+pub fn prepend_path(directory: &Path) -> Result<OsString> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    Ok(env::join_paths([directory.to_owned()].into_iter().chain(env::split_paths(&path)))?)
 }
 
 /// A command whose arguments are fixed words. Add any others with `arg`.

@@ -3,22 +3,73 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use crate::{
-    programs::{Run, cargo},
+    programs::{Run, cargo, command, target},
     trainer::{TINY, Trainer, train_gpt},
 };
 
 #[derive(clap::Args, Default)]
-pub struct Args {}
+pub struct Args {
+    /// Build for CUDA, and fail unless it computes
+    #[arg(long)]
+    require_cuda: bool,
+    /// Build for Metal, and fail unless it computes
+    #[arg(long)]
+    require_metal: bool,
+}
 
-pub fn run(_: &Args) -> Result<()> {
+pub fn run(args: &Args) -> Result<()> {
     // These are the targets that `cargo test --workspace` builds, so after it this costs nothing.
-    let built = cargo("build --workspace --bins --examples").executables()?;
+    const BUILD: &str = "build --workspace --bins --examples";
+    let required = [("cuda", args.require_cuda), ("metal", args.require_metal)];
+    let required: Vec<_> = required
+        .into_iter()
+        .filter_map(|(name, is_required)| is_required.then_some(name))
+        .collect();
     let mut checks = Checks::default();
+    let built = cargo(BUILD).executables()?;
     resume(&mut checks, &built["train_gpt"])?;
+    checks.run("device", || {
+        // The default build can say what is wrong with a machine; one for a GPU may not even start.
+        let report = diagnose(&built["rekindle"], "doctor", &[])?;
+        let is_there = |name: &&str| match *name {
+            "cuda" => report["cuda"]["status"] == "not_built",
+            _ => report["platform"]["system"] == "macos",
+        };
+        let mut rekindle = built["rekindle"].clone();
+        if !required.is_empty() && required.iter().all(is_there) {
+            let mut build = cargo("build -p rekindle-cli --no-default-features --features");
+            let mut built = build
+                .arg(required.join(","))
+                .arg("--target-dir")
+                .arg(target().join("gpu"))
+                .executables()?;
+            rekindle = built.remove("rekindle").context("the CLI was not built")?;
+        }
+        let report = diagnose(&rekindle, "smoke", &required)?;
+        let devices = report["devices"].as_array().into_iter().flatten();
+        let names: Vec<_> = devices.filter_map(|device| device["device"].as_str()).collect();
+        let speed = report["matmul_smoke"]["gflops"].as_f64().unwrap_or_default();
+        Ok(((), format!("right values on {}, at {speed:.0} GFLOP/s", names.join(", "))))
+    });
     ensure!(checks.failed == 0, "{} of the checks failed", checks.failed);
     Ok(())
+}
+
+/// The report, if it has no failure.
+fn diagnose(rekindle: &Path, subcommand: &str, required: &[&str]) -> Result<Value> {
+    let mut run = command(rekindle, subcommand);
+    let output =
+        run.arg("--json").args(required.iter().map(|name| format!("--require-{name}"))).output()?;
+    let report: Value = serde_json::from_slice(&output.stdout).with_context(|| {
+        format!("rekindle did not run: {}", String::from_utf8_lossy(&output.stderr).trim())
+    })?;
+    let failures: Vec<_> =
+        report["failures"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    ensure!(output.status.success(), "{}", failures.join("; "));
+    Ok(report)
 }
 
 #[derive(Default)]

@@ -1,7 +1,7 @@
 use std::{fmt, path::Path, time::Duration};
 
 use rekindle_runtime::StopSignal;
-use rekindle_state::{RestoreOptions, Stateful};
+use rekindle_state::{RestoreOptions, Stateful, raw::Live};
 
 use crate::{
     CheckpointInfo, Error, Keep, Result, Run, Store,
@@ -116,6 +116,12 @@ impl Checkpointer {
         policy.keep.iter().try_for_each(Keep::validate)?;
         if triggers.steps == Some(0) {
             return Err(Error::invalid("cannot save every 0 steps; give 1 or more"));
+        }
+        if triggers.steps.is_some() && Live::of(state)?.step.is_none() {
+            return Err(Error::invalid(
+                "`every_steps` would never save, since this state has no step; add a counter with \
+                 `Components::with_step`, or use `State::step`",
+            ));
         }
         let storage = resume.storage.clone();
         let (log, restored) = resume.run(state).await?;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use candle_core::Tensor;
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockReadGuard};
 use rekindle_state::raw::{Target, memory};
 
 use crate::{
@@ -48,6 +48,14 @@ pub struct Gate(Arc<RwLock<bool>>);
 
 /// Once this is dropped, no write is under way and none will follow.
 pub struct CloseOnDrop(pub Gate);
+
+impl Gate {
+    /// The gate cannot close while the result is held.
+    pub fn enter(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        let open = Some(self.0.read()).filter(|closed| !**closed);
+        open.ok_or_else(|| Error::new(ErrorKind::Unusable, "the restore was cancelled"))
+    }
+}
 
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
@@ -142,10 +150,7 @@ impl Stored {
             self.chunks(&target.component, &target.name).map(|chunk| (chunk, &target.tensor))
         });
         self.read(chunks.collect(), |chunk, tensor: &&Tensor, reader, scratch| {
-            let closed = gate.0.read();
-            if *closed {
-                return Err(Error::new(ErrorKind::Unusable, "the restore was cancelled"));
-            }
+            let _open = gate.enter()?;
             let range = chunk.at..chunk.at + chunk.size();
             memory::fill(tensor, range, scratch, |out| self.receive(chunk, reader, out))
         })

@@ -1,5 +1,7 @@
 //! Takes over a store and restores its head, in an order that harms no healthy run.
 
+use std::sync::Arc;
+
 use rekindle_state::{
     RestoreOptions, RestoreReport, Stateful,
     raw::{Live, Plan},
@@ -8,12 +10,12 @@ use rekindle_state::{
 use crate::{
     CheckpointInfo, Error, ErrorKind, Result,
     format::Id,
-    load::{Stored, expired},
-    log::{History, Kind, Log},
+    load::{CloseOnDrop, Gate, Stored, expired},
+    log::{Entry, History, Kind, Log, Record},
     storage::Storage,
     store::chase,
     threads::Task,
-    writer::other_experiment,
+    writer::{other_experiment, require_epoch},
 };
 
 /// What a run was resumed from.
@@ -29,13 +31,12 @@ pub struct Resumed {
     pub skipped: Vec<(CheckpointInfo, Error)>,
 }
 
-#[derive(Clone)]
 pub struct Resume {
     pub storage: Storage,
     pub experiment: String,
     pub options: RestoreOptions,
     pub may_fall_back: bool,
-    pub skipped: Vec<(Id, CheckpointInfo, Error)>,
+    pub skipped: Vec<(Arc<Entry>, Error)>,
 }
 
 /// A checkpoint that fits the live state.
@@ -44,76 +45,82 @@ type Fitting = (Stored, Plan);
 impl Resume {
     /// Returns a log that ends with our claim, and what was restored.
     pub async fn run(
-        mut self,
+        self,
         state: &mut (impl Stateful + ?Sized),
     ) -> Result<(Log, Option<(Stored, Resumed)>)> {
-        let mut held = None;
-        loop {
-            let live = Live::of(state)?;
-            let claim = move || {
-                let claimed = chase(|| self.claim(&live, held))?;
-                Ok((self, live, claimed))
-            };
-            let (resume, live, (log, fitting)) = Task::spawn(claim).await?;
-            self = resume;
-            held = Some(log.history().last.epoch);
+        let (live, gate) = (Live::of(state)?, Gate::default());
+        // A claim that nobody waits for any more would fence the caller's next try.
+        let _close = CloseOnDrop(gate.clone());
+        let (mut resume, (mut log, mut fitting)) =
+            self.off_thread(move |resume| chase(|| resume.claim(&live, &gate))).await?;
+        let (stored, report) = loop {
             let Some((stored, plan)) = fitting else {
-                return Ok(live.check_usable().map(|()| (log, None))?);
+                return Ok(Live::of(state)?.check_usable().map(|()| (log, None))?);
             };
             match stored.carry_out(plan, state).await {
-                Ok(report) => {
-                    let checkpoint = CheckpointInfo::new(&stored.entry);
-                    let skipped =
-                        self.skipped.into_iter().map(|(_, info, error)| (info, error)).collect();
-                    return Ok((log, Some((stored, Resumed { checkpoint, report, skipped }))));
-                }
-                Err(error) => self.skip(&stored.entry, error)?,
+                Ok(report) => break (stored, report),
+                Err(error) => resume.skip(&stored.entry, error)?,
             }
+            let (live, history) = (Live::of(state)?, log.history().clone());
+            (resume, fitting) =
+                resume.off_thread(move |resume| resume.choose(&history, &live)).await?;
+        };
+        // Only now is the history changed: damage may lie in a shard that all checkpoints share.
+        if !resume.skipped.is_empty() {
+            let sound = stored.entry.id;
+            (resume, log) = resume
+                .off_thread(move |resume| resume.roll_back(&mut log, sound).map(|()| log))
+                .await?;
         }
+        let skipped =
+            resume.skipped.into_iter().map(|(entry, error)| (CheckpointInfo::new(&entry), error));
+        let resumed = Resumed {
+            checkpoint: CheckpointInfo::new(&stored.entry),
+            report,
+            skipped: skipped.collect(),
+        };
+        Ok((log, Some((stored, resumed))))
     }
 
-    /// `held` is the epoch of an earlier claim of ours, whose checkpoint proved damaged.
-    fn claim(&mut self, live: &Live, held: Option<u64>) -> Result<(Log, Option<Fitting>)> {
+    async fn off_thread<T: Send + 'static>(
+        mut self,
+        work: impl FnOnce(&mut Self) -> Result<T> + Send + 'static,
+    ) -> Result<(Self, T)> {
+        Task::spawn(move || work(&mut self).map(|result| (self, result))).await
+    }
+
+    fn claim(&mut self, live: &Live, gate: &Gate) -> Result<(Log, Option<Fitting>)> {
         Log::prepare(&self.storage)?;
         let mut log = Log::read(&self.storage)?;
-        let storage = self.storage.clone();
-        // A misconfigured job must not fence a healthy one, so the check comes first.
-        let mut checked: Option<(u64, Option<Fitting>)> = None;
+        let head_of = |history: &History| history.head().map(|head| head.id);
+        let (mut epoch, mut head, mut fitting) = (None, None, None);
         log.append(|history| {
-            if let Some(epoch) = held {
-                crate::writer::require_epoch(&storage, epoch, history)?;
+            // A misconfigured job must not fence a healthy one, so the check comes first. But one
+            // writer's checkpoints fit alike, and checking each might never catch up with it.
+            if fitting.is_none() || epoch != Some(history.last.epoch) {
+                (epoch, head) = (Some(history.last.epoch), head_of(history));
+                fitting = self.choose(history, live)?;
             }
-            // One writer's checkpoints fit alike. Checking each might never catch up with it.
-            let is_checked = checked.as_ref().is_some_and(|(epoch, fitting)| {
-                *epoch == history.last.epoch && fitting.is_some() && self.skipped.is_empty()
-            });
-            if !is_checked {
-                checked = Some((history.last.epoch, self.choose(history, live)?));
-            }
-            let mut record = history.draft(Kind::Claim);
-            record.experiment = self.experiment.clone();
-            if let Some((_, Some((stored, _)))) =
-                checked.as_ref().filter(|_| !self.skipped.is_empty())
-            {
-                let id = stored.entry.id;
-                record.kind = Kind::Rollback;
-                record.head = Some(history.find(id).ok_or_else(|| expired(id))?.clone());
-                record.damaged = self.skipped.iter().map(|(id, ..)| *id).collect();
-            }
-            Ok(record)
+            gate.enter().map(|_| Record {
+                experiment: self.experiment.clone(),
+                ..history.draft(Kind::Claim)
+            })
         })?;
-        let head = log.history().head().map(|head| head.id);
-        let fitting = match checked.and_then(|(_, fitting)| fitting) {
-            Some(fitting) if Some(fitting.0.entry.id) != head => {
-                let fitting = self.choose(log.history(), live)?;
-                if fitting.as_ref().map(|(stored, _)| stored.entry.id) != head {
-                    return self.claim(live, Some(log.history().last.epoch));
-                }
-                fitting
-            }
-            fitting => fitting,
-        };
+        if head != head_of(log.history()) {
+            self.skipped.clear();
+            fitting = self.choose(log.history(), live)?;
+        }
         Ok((log, fitting))
+    }
+
+    fn roll_back(&self, log: &mut Log, sound: Id) -> Result<()> {
+        let epoch = log.history().last.epoch;
+        log.append(|history| {
+            require_epoch(&self.storage, epoch, history)?;
+            let head = Some(history.find(sound).ok_or_else(|| expired(sound))?.clone());
+            let damaged = self.skipped.iter().map(|(entry, _)| entry.id).collect();
+            Ok(Record { head, damaged, ..history.draft(Kind::Rollback) })
+        })
     }
 
     /// The head or, if that is allowed, the newest checkpoint before it that is not damaged.
@@ -130,7 +137,7 @@ impl Resume {
             .skip(1)
             .filter(|e| !e.damaged && e.id.step <= head.id.step);
         for entry in [head].into_iter().chain(older) {
-            if self.skipped.iter().any(|(id, ..)| *id == entry.id) {
+            if self.skipped.iter().any(|(skipped, _)| skipped.id == entry.id) {
                 continue;
             }
             let fit = |stored: Stored| {
@@ -145,18 +152,29 @@ impl Resume {
         Err(first.advise("no older checkpoint is sound either"))
     }
 
-    fn skip(&mut self, entry: &crate::log::Entry, error: Error) -> Result<()> {
+    fn skip(&mut self, entry: &Arc<Entry>, error: Error) -> Result<()> {
         match error.kind() {
             ErrorKind::Corrupt if self.may_fall_back => {
                 tracing::warn!("falling back past step {}: {error}", entry.id.step);
-                self.skipped.push((entry.id, CheckpointInfo::new(entry), error));
+                self.skipped.push((entry.clone(), error));
                 Ok(())
             }
             ErrorKind::Corrupt => Err(error.advise(
                 "put the file back from a copy, or go on from an older checkpoint with `rekindle \
                  rollback` or `fall_back_on_damage`",
             )),
-            _ => Err(error),
+            _ => Err(match self.skipped.first() {
+                Some((_, damage)) if error.kind() == ErrorKind::Mismatch => {
+                    let differences =
+                        Vec::from_iter(error.differences().iter().map(ToString::to_string));
+                    damage.clone().advise(format_args!(
+                        "step {} does not fit: {}",
+                        entry.id.step,
+                        differences.join("; ")
+                    ))
+                }
+                _ => error,
+            }),
         }
     }
 }

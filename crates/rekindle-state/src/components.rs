@@ -9,9 +9,9 @@ type Part<'a> = Box<dyn Stateful + Send + Sync + 'a>;
 /// Components can be borrowed, so they stay yours: make the set anew for each call.
 ///
 /// ```
-/// use rekindle_state::{Components, Rng, candle_nn::VarMap};
+/// use rekindle_state::{Components, Integrity, Rng, candle_nn::VarMap};
 ///
-/// struct Agent { actor: VarMap, critic: VarMap, rng: Rng, step: u64 }
+/// struct Agent { actor: VarMap, critic: VarMap, rng: Rng, step: u64, integrity: Integrity }
 ///
 /// impl Agent {
 ///     fn components(&mut self) -> Components<'_> {
@@ -20,6 +20,7 @@ type Part<'a> = Box<dyn Stateful + Send + Sync + 'a>;
 ///             .with("critic", &mut self.critic)
 ///             .with("rng", &mut self.rng)
 ///             .with_step(&mut self.step)
+///             .guarded_by(&self.integrity)
 ///     }
 /// }
 /// ```
@@ -46,6 +47,12 @@ impl<'a> Components<'a> {
     pub fn with(mut self, name: &str, component: impl Stateful + Send + Sync + 'a) -> Self {
         self.parts.push((name.to_owned(), Box::new(component)));
         self
+    }
+
+    /// Keeps the [unusable mark](Integrity) in a guard of yours. A set has one of its own, but
+    /// that is lost when the set is made anew, and a `VarMap` has none.
+    pub fn guarded_by(self, integrity: &Integrity) -> Self {
+        Self { integrity: integrity.clone(), ..self }
     }
 
     /// Adds a step counter that you advance, as the component `step`. It labels each checkpoint

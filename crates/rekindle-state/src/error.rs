@@ -16,7 +16,7 @@ pub enum Error {
     /// A write into the live tensors stopped halfway, so they hold a mix of old and new.
     #[error(
         "the state is unusable: a restore or an update stopped halfway through its tensors; \
-         restore a checkpoint before stepping or saving"
+         restore a checkpoint whole before stepping or saving"
     )]
     Unusable,
 

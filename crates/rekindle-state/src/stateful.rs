@@ -45,7 +45,7 @@ pub trait Stateful {
     /// The [step](State::step) that [`state`](Self::state) gives. It is asked after every training
     /// step, so a type with many tensors may answer more directly.
     fn current_step(&self) -> Result<u64> {
-        Ok(Live::of(self)?.step)
+        Ok(Live::of(self)?.step.unwrap_or(0))
     }
 }
 

@@ -151,6 +151,7 @@ impl<O: Optimizer> TrainingState<O> {
             next.gradient_norm = clipping.map(|clipping| gradients.clip(clipping)).transpose()?;
             let rates =
                 self.scheduler.as_deref().map_or(Rates::CONSTANT, |s| Rates::at(s, next.step));
+            self.optimizer.check(&gradients, rates)?;
             self.integrity.update(|| self.optimizer.step(&gradients, rates))?;
             (next.step, next.pending_batches, gradients) = (next.step + 1, 0, Gradients::default());
         }

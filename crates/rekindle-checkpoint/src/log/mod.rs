@@ -143,7 +143,7 @@ impl Log {
         let pointed = survey::write_pointer(&self.storage, last);
         if last.kind.takes_over() {
             // A survey relies on there being a pointer before there is a checkpoint.
-            pointed?;
+            pointed.and_then(|()| self.storage.sync_directory(""))?;
             self.require_conditional_writes(bytes)?;
         } else if let Err(error) = pointed {
             tracing::warn!("the record is committed, but: {error}");

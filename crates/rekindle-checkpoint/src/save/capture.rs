@@ -105,7 +105,7 @@ impl Capture {
                 manifest::Component { kind, settings, value, ..Default::default() },
             );
         }
-        Ok(Self { step: live.step, components, names, blobs, snapshot: None })
+        Ok(Self { step: live.step.unwrap_or(0), components, names, blobs, snapshot: None })
     }
 
     /// Passes on a blob's bytes, a chunk at a time, with the chunk's hash.

@@ -12,7 +12,7 @@ use tokio::{sync::Semaphore, task::JoinHandle};
 
 use super::{
     Producer,
-    object::{runtime, wait},
+    object::{block_on, runtime, wait},
 };
 use crate::Error;
 
@@ -75,8 +75,7 @@ struct Parts<'a> {
 
 impl Parts<'_> {
     fn send(&mut self) -> io::Result<()> {
-        let slot =
-            pollster::block_on(self.slots.clone().acquire_owned()).map_err(io::Error::other)?;
+        let slot = block_on(self.slots.clone().acquire_owned()).map_err(io::Error::other)?;
         self.collect(|part| part.is_finished())?;
         let runtime = runtime()?;
         let _context = runtime.enter();
@@ -101,7 +100,7 @@ impl Parts<'_> {
         condition: fn(&mut JoinHandle<object_store::Result<()>>) -> bool,
     ) -> io::Result<()> {
         while let Some(part) = self.sent.pop_front_if(condition) {
-            pollster::block_on(part)?.map_err(self.explain)?;
+            block_on(part)?.map_err(self.explain)?;
         }
         Ok(())
     }

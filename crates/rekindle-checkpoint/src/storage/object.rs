@@ -223,7 +223,12 @@ pub fn runtime() -> io::Result<&'static Runtime> {
 }
 
 pub fn wait<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static) -> io::Result<T> {
-    Ok(pollster::block_on(runtime()?.spawn(future))?)
+    Ok(block_on(runtime()?.spawn(future))?)
+}
+
+/// A tokio task that blocks here never yields, so it must not be held to its budget of polls.
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    pollster::block_on(tokio::task::unconstrained(future))
 }
 
 /// Whether the same request might succeed later.

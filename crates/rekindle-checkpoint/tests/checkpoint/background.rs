@@ -101,6 +101,11 @@ fn a_save_is_due_when_a_multiple_is_passed_or_the_time_is_up() -> Result<()> {
         "every 0",
     );
     fails(
+        writer(&store).every_steps(1).resume(&mut Value(1)),
+        ErrorKind::InvalidInput,
+        "with_step",
+    );
+    fails(
         writer(&store).keep_last(0).resume(&mut Model::blank()),
         ErrorKind::InvalidInput,
         "Last(0)",
@@ -112,7 +117,8 @@ fn a_save_is_due_when_a_multiple_is_passed_or_the_time_is_up() -> Result<()> {
 fn blocking_calls_work_inside_a_tokio_runtime_and_async_ones_can_be_spawned() -> Result<()> {
     tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
         let store = Store::memory();
-        save_steps(&store, [1]);
+        // More requests than tokio lets a task make without yielding.
+        save_steps(&store, [1; 100]);
         assert_eq!(head_step(&store)?, Some(1));
         let task = tokio::spawn(async move {
             let mut model = Model::blank();

@@ -189,3 +189,19 @@ fn an_oversized_manifest_is_refused_unread() -> Result<()> {
     fails(store.latest(), ErrorKind::Corrupt, "over the limit");
     Ok(())
 }
+
+#[test]
+fn a_fallback_that_finds_nothing_sound_leaves_the_history_as_it_was() -> Result<()> {
+    let directory = tempdir()?;
+    let store = Store::open(&directory)?;
+    let first = save_steps(&store, [1, 2, 3]).remove(0).id;
+    let shared = directory.path().join(format!("checkpoints/{first}/model-r0000-01.safetensors"));
+    let sound = fs::read(&shared)?;
+    fs::write(&shared, [&sound[..sound.len() - 1], &[0xff]].concat())?;
+    let resume = || writer(&store).fall_back_on_damage().resume(&mut Model::blank());
+    fails(resume(), ErrorKind::Corrupt, "no older checkpoint is sound");
+
+    fs::write(&shared, sound)?;
+    assert_eq!(resume()?.resumed().unwrap().checkpoint.step, 3);
+    Ok(())
+}

@@ -12,7 +12,8 @@ use crate::{
 /// A state's description, checked and flattened into named components.
 #[derive(Clone, Debug, Default)]
 pub struct Live {
-    pub step: u64,
+    /// `None` if no part of the state declares one.
+    pub step: Option<u64>,
     pub components: BTreeMap<String, LiveComponent>,
     /// Each guard, with the path of the state that declared it.
     pub(super) guards: Vec<(String, Integrity)>,
@@ -58,8 +59,8 @@ impl Live {
     }
 
     /// Adds `state` and its components, and returns its step.
-    fn add(&mut self, path: String, state: State) -> Result<u64> {
-        let mut highest_step = 0;
+    fn add(&mut self, path: String, state: State) -> Result<Option<u64>> {
+        let mut highest_step = None;
         for (name, component) in state.components {
             let allowed = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
             if name.is_empty() || !name.chars().all(allowed) {
@@ -79,7 +80,7 @@ impl Live {
             return Err(Error::invalid(format_args!("component `{name}`"), problem));
         }
         self.guards.extend(state.guards.into_iter().map(|guard| (path.clone(), guard)));
-        Ok(state.step.unwrap_or(highest_step))
+        Ok(state.step.or(highest_step))
     }
 }
 

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Tensor};
 use super::{Live, LiveComponent, is_within, memory, settings};
 use crate::{
     Difference, Error, Integrity, MODEL, RestoreOptions, RestoreReport, Restored, Result, Stateful,
-    json::Json, restored::Handback,
+    integrity::Doubt, json::Json, restored::Handback,
 };
 
 /// A checkpoint without its bytes.
@@ -55,8 +55,8 @@ pub struct Plan {
     targets: Vec<Target>,
     unmade: Vec<Unmade>,
     handbacks: BTreeMap<String, Handback>,
-    /// Each guard, and whether it is to be clear afterwards.
-    guards: Vec<(Integrity, bool)>,
+    /// Each guard, and how much of what it guards is to be written.
+    guards: Vec<(Integrity, Doubt)>,
 }
 
 impl Plan {
@@ -73,10 +73,11 @@ impl Plan {
         let incomplete = matcher.components(live, stored);
         let mut plan = matcher.conclude()?;
         for (path, guard) in &live.guards {
-            // An earlier failure may have damaged what this restore leaves alone.
             let whole =
                 !incomplete.iter().any(|name| path.is_empty() || is_within(name, path, '/'));
-            plan.guards.push((guard.clone(), whole || guard.check().is_ok()));
+            let written =
+                if whole { Doubt::Everything } else { Doubt::Only(plan.report.applied.clone()) };
+            plan.guards.push((guard.clone(), written));
         }
         Ok(plan)
     }
@@ -100,14 +101,15 @@ impl Plan {
             self.targets.push(Target { component, name, tensor });
         }
         memory::synchronize(self.targets.iter().map(|target| &target.tensor))?;
-        self.guards.iter().for_each(|(guard, _)| guard.set_unusable(true));
+        self.guards.iter().for_each(|(guard, written)| guard.mark(written));
         Ok(std::mem::take(&mut self.targets))
     }
 
     /// Hands back the values and variable tensors, and clears the marks.
     pub fn finish(self, state: &mut (impl Stateful + ?Sized)) -> Result<RestoreReport> {
         state.restore(&Restored { components: &self.handbacks, path: String::new() })?;
-        self.guards.iter().for_each(|(guard, clear)| guard.set_unusable(!clear));
+        self.guards.iter().for_each(|(guard, written)| guard.clear(written));
+        self.guards.iter().try_for_each(|(guard, _)| guard.check())?;
         Ok(self.report)
     }
 }

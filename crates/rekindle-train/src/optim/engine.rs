@@ -84,8 +84,8 @@ impl<M: Method> Engine<M> {
         Ok(Self { groups, slots, integrity: Integrity::new() })
     }
 
-    pub fn step(&mut self, gradients: &Gradients, rates: Rates<'_>) -> Result<()> {
-        // Whatever can be refused is refused before any weight changes.
+    /// Refuses whatever can be refused, and returns each group's method for this step.
+    pub fn prepare(&self, gradients: &Gradients, rates: Rates<'_>) -> Result<Vec<M>> {
         let methods = self.groups.iter().map(|(_, method)| method.scheduled(rates));
         let methods = methods.collect::<Result<Vec<_>>>()?;
         methods.iter().try_for_each(M::validate)?;
@@ -97,6 +97,11 @@ impl<M: Method> Engine<M> {
                 )));
             }
         }
+        Ok(methods)
+    }
+
+    pub fn step(&mut self, gradients: &Gradients, rates: Rates<'_>) -> Result<()> {
+        let methods = self.prepare(gradients, rates)?;
         self.integrity.update(|| {
             for (name, _, gradient) in gradients.iter() {
                 if let Some(slot) = self.slots.get_mut(name) {

@@ -46,11 +46,21 @@ use crate::{Gradients, Rates, Result, params::Selector};
 pub trait Optimizer: Stateful {
     /// Updates each parameter that has a gradient, with its rates passed through `rates`.
     fn step(&mut self, gradients: &Gradients, rates: Rates<'_>) -> Result<()>;
+
+    /// Refuses a step before it is taken. A `TrainingState` asks this first, because after an
+    /// error from [`step`](Self::step) it has to assume that the weights are half updated.
+    fn check(&self, _gradients: &Gradients, _rates: Rates<'_>) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl<O: Optimizer + ?Sized> Optimizer for Box<O> {
     fn step(&mut self, gradients: &Gradients, rates: Rates<'_>) -> Result<()> {
         (**self).step(gradients, rates)
+    }
+
+    fn check(&self, gradients: &Gradients, rates: Rates<'_>) -> Result<()> {
+        (**self).check(gradients, rates)
     }
 }
 
@@ -111,6 +121,10 @@ macro_rules! optimizer {
         impl $crate::Optimizer for $name {
             fn step(&mut self, gradients: &$crate::Gradients, rates: $crate::Rates<'_>) -> $crate::Result<()> {
                 self.0.step(gradients, rates)
+            }
+
+            fn check(&self, gradients: &$crate::Gradients, rates: $crate::Rates<'_>) -> $crate::Result<()> {
+                self.0.prepare(gradients, rates).map(drop)
             }
         }
 

@@ -23,14 +23,17 @@ impl<O: candle_nn::Optimizer> StateNotSaved<O> {
 
 impl<O: candle_nn::Optimizer> Optimizer for StateNotSaved<O> {
     fn step(&mut self, gradients: &Gradients, rates: Rates<'_>) -> Result<()> {
-        let lr = rates.lr(self.base_lr);
-        require_non_negative("lr", lr)?;
+        self.check(gradients, rates)?;
         let mut store = GradStore::default();
         for (_, parameter, gradient) in gradients.iter() {
             store.insert(parameter, gradient.to_dtype(parameter.dtype())?);
         }
-        self.optimizer.set_learning_rate(lr);
+        self.optimizer.set_learning_rate(rates.lr(self.base_lr));
         Ok(self.optimizer.step(&store)?)
+    }
+
+    fn check(&self, _: &Gradients, rates: Rates<'_>) -> Result<()> {
+        require_non_negative("lr", rates.lr(self.base_lr))
     }
 }
 

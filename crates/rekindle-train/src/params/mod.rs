@@ -111,7 +111,8 @@ impl Params {
     ///
     /// # Errors
     ///
-    /// If the model has already been given another tensor for `alias`.
+    /// If the model has already been given another tensor for `alias`, or the starting values of the
+    /// two differ.
     pub fn tie(&self, alias: &str, name: &str) -> Result<()> {
         let mut registry = self.registry.lock();
         let owner = registry.owner(name).to_owned();
@@ -120,6 +121,14 @@ impl Params {
         if is_taken || owner == alias || registry.vars.contains_key(alias) {
             return Err(invalid(format_args!(
                 "cannot tie `{alias}` to `{name}`: it names a tensor already; tie it before building the model"
+            )));
+        }
+        if let Some((own, owners)) = registry.starting.get(alias).zip(registry.starting.get(&owner))
+            && (own.shape() != owners.shape()
+                || own.ne(owners)?.flatten_all()?.to_vec1::<u8>()?.contains(&1))
+        {
+            return Err(invalid(format_args!(
+                "cannot tie `{alias}` to `{name}`: their starting values differ; leave one of them out"
             )));
         }
         if let Some(values) = registry.starting.remove(alias) {

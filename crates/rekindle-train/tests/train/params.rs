@@ -50,3 +50,13 @@ fn starting_values_are_copied_checked_and_accounted_for() -> Result<()> {
     assert!(params.tie("w", "spare").is_err());
     Ok(())
 }
+
+#[test]
+fn names_whose_starting_values_differ_cannot_be_tied() -> Result<()> {
+    let starting = [("a", 1f32), ("b", 1.), ("c", 2.)]
+        .map(|(name, x)| (name.into(), Tensor::new(x, CPU).unwrap()));
+    let params = Params::seeded(1, CPU).starting_from(starting);
+    params.tie("b", "a")?;
+    assert!(params.tie("c", "a").unwrap_err().to_string().contains("values differ"));
+    Ok(())
+}

@@ -139,7 +139,8 @@ fn a_state_that_met_damage_neither_steps_nor_saves_until_it_is_restored() -> Res
     let id = run.save(&regression)?.id;
     let shard = directory.path().join(format!("checkpoints/{id}/model-r0000-00.safetensors"));
     let sound = std::fs::read(&shard)?;
-    std::fs::write(&shard, [&sound[..sound.len() - 1], &[!sound[sound.len() - 1]]].concat())?;
+    let damaged = [&sound[..sound.len() - 1], &[!sound[sound.len() - 1]]].concat();
+    std::fs::write(&shard, &damaged)?;
 
     let checkpoint = Store::open(&directory)?.latest()?.unwrap();
     assert_eq!(checkpoint.restore(&mut regression).unwrap_err().kind(), ErrorKind::Corrupt);
@@ -150,9 +151,27 @@ fn a_state_that_met_damage_neither_steps_nor_saves_until_it_is_restored() -> Res
         Some(train::Error::State(rekindle::state::Error::Unusable))
     ));
 
-    std::fs::write(&shard, sound)?;
-    checkpoint.restore_with(&mut regression, &RestoreOptions::new().weights_only())?;
-    assert!(regression.step().is_err(), "the optimizer's tensors are still in doubt");
+    std::fs::write(&shard, &sound)?;
+    let weights_only = |regression: &mut Regression| {
+        checkpoint.restore_with(regression, &RestoreOptions::new().weights_only())
+    };
+    // The optimizer's tensors are still in doubt.
+    assert_eq!(weights_only(&mut regression).unwrap_err().kind(), ErrorKind::Unusable);
     checkpoint.restore(&mut regression)?;
+    regression.step()?;
+
+    std::fs::write(&shard, &damaged)?;
+    assert_eq!(weights_only(&mut regression).unwrap_err().kind(), ErrorKind::Corrupt);
+    std::fs::write(&shard, &sound)?;
+    weights_only(&mut regression)?;
     regression.step()
+}
+
+#[test]
+fn a_step_that_the_optimizer_refuses_leaves_a_state_that_can_be_saved() -> Result<()> {
+    let mut regression =
+        Regression::adamw()?.with(|state| state.with_scheduler(Schedule::linear(1., -1., 1)));
+    regression.step()?;
+    assert!(regression.step().unwrap_err().to_string().contains("`lr` is -0.01"));
+    saved(&mut regression).map(drop)
 }

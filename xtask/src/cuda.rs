@@ -1,0 +1,131 @@
+//! The tasks that need the real CUDA toolkit, though no GPU.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::programs::{Run, cargo, command, conda, prepend_path, script, target, tools};
+
+/// The driver has to be as new as the toolkit, and 13.0 suits drivers from 580 on.
+const PACKAGES: &str = "cuda-version=13.0 cuda-nvcc-impl cuda-cudart-dev cuda-driver-dev cuda-nvrtc-dev libcublas-dev libcurand-dev";
+const SIZE_LIMIT: u64 = 50_000_000;
+
+#[derive(clap::Args)]
+pub struct Bundle {
+    /// The folder to make [default: target/gpu-bundle]
+    #[arg(long)]
+    out: Option<PathBuf>,
+    /// The compute capability of the GPU to run on; 90 is an H100 or H200
+    #[arg(long, default_value_t = 90)]
+    compute_cap: u32,
+}
+
+pub fn bundle(args: &Bundle) -> Result<()> {
+    let toolkit = conda("cuda", PACKAGES)?;
+    let mut build = cargo("build --release --no-default-features --features cuda");
+    build.args([
+        "-p",
+        "rekindle",
+        "-p",
+        "rekindle-cli",
+        "--bin",
+        "rekindle",
+        "--example",
+        "train_gpt",
+    ]);
+    // The kernels' cache does not know which nvcc filled it, so each has a folder of its own.
+    build.arg("--target-dir").arg(target().join("cuda-ptx"));
+    build.env("PATH", prepend_path(&toolkit.join("bin"))?).env("CUDA_HOME", &toolkit);
+    build
+        .env("NVCC", script("nvcc-without-archives"))
+        .env("CUDA_COMPUTE_CAP", args.compute_cap.to_string());
+    let built = build.executables()?;
+
+    let out = args.out.clone().unwrap_or_else(|| target().join("gpu-bundle"));
+    fs::create_dir_all(&out)?;
+    let mut size = fs::copy(script("run-on-gpu"), out.join("run-on-gpu"))?;
+    for name in ["rekindle", "train_gpt"] {
+        command("strip", "-o").arg(out.join(name)).arg(&built[name]).run()?;
+        size += fs::metadata(out.join(name))?.len();
+    }
+    ensure!(size < SIZE_LIMIT, "the bundle takes {size} bytes");
+    fails_clearly_against_the_stub(&out, &toolkit)?;
+    println!(
+        "{} holds {:.1} MB. It links, and fails clearly against the stub driver.",
+        out.display(),
+        size as f64 / 1e6
+    );
+    println!("Copy it to the GPU host, and there run: ./run-on-gpu RESULTS_FOLDER");
+    Ok(())
+}
+
+fn fails_clearly_against_the_stub(bundle: &Path, toolkit: &Path) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    fs::copy(toolkit.join("lib/stubs/libcuda.so"), scratch.path().join("libcuda.so.1"))?;
+    let mut run = command(bundle.join("run-on-gpu"), "");
+    let output = run
+        .arg(scratch.path())
+        .env("LD_LIBRARY_PATH", scratch.path())
+        .env("CUDA_HOME", toolkit)
+        .output()?;
+    let said = String::from_utf8_lossy(&output.stdout);
+    ensure!(
+        !output.status.success() && said.contains("driver-stub"),
+        "against the stub driver it said:\n{said}"
+    );
+    Ok(())
+}
+
+/// Puts Debian's old libcu++ in the toolkit's way, and applies the fix that `doctor` prints.
+pub fn shadowing() -> Result<()> {
+    let toolkit = conda("cuda", PACKAGES)?;
+    let rekindle = cargo("build --workspace --bins --examples")
+        .executables()?
+        .remove("rekindle")
+        .context("no CLI")?;
+    let old = tools().join("old-libcu++");
+    if !old.exists() {
+        let download = tempfile::tempdir()?;
+        command("apt-get", "download libcu++-dev").current_dir(&download).run()?;
+        let package = fs::read_dir(&download)?.next().context("nothing was downloaded")??.path();
+        command("dpkg", "--extract").arg(package).arg(&old).run()?;
+    }
+    let old = old.join("usr/include").display().to_string();
+    for (variable, value) in
+        [("CPATH", &old), ("NVCC_PREPEND_FLAGS", &format!("-I{old}")), ("CPLUS_INCLUDE_PATH", &old)]
+    {
+        let finding_after = |fix: &str| -> Result<Option<Value>> {
+            let mut shell = Command::new("sh");
+            shell.arg("-ec").arg(format!("{fix}\n\"$0\" doctor --json")).arg(&rekindle);
+            let report = shell
+                .env("PATH", prepend_path(&toolkit.join("bin"))?)
+                .env(variable, value)
+                .read()?;
+            let report: Value = serde_json::from_str(&report)?;
+            ensure!(
+                report["toolchain"]["nvcc"]["cccl"]["nvcc"].is_string(),
+                "nvcc was not asked: {report:#}"
+            );
+            Ok(report["findings"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .find(|f| f["code"] == "cccl-shadowed")
+                .cloned())
+        };
+        let finding =
+            finding_after("")?.with_context(|| format!("shadowing by {variable} was not found"))?;
+        let fix = finding["fix"].as_str().unwrap_or_default();
+        ensure!(
+            finding_after(fix)?.is_none(),
+            "shadowing by {variable} is still there after:\n{fix}"
+        );
+        println!("ok    {variable}: found, and cleared by: {}", fix.replace('\n', "; "));
+    }
+    Ok(())
+}
