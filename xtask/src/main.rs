@@ -6,6 +6,8 @@ mod programs;
 mod smoke;
 mod trainer;
 
+use std::process::ExitCode;
+
 use clap::Parser;
 
 /// The workspace's checks.
@@ -22,13 +24,20 @@ enum Task {
     Shadowing,
 }
 
-fn main() -> anyhow::Result<()> {
-    let task = Task::parse();
-    std::env::set_current_dir(programs::workspace())?;
-    match task {
-        Task::Smoke(args) => smoke::run(&args),
-        Task::Ci => ci::run(),
-        Task::GpuBundle(args) => cuda::bundle(&args),
-        Task::Shadowing => cuda::shadowing(),
+fn main() -> ExitCode {
+    let Err(error) = Task::parse().run() else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+impl Task {
+    fn run(self) -> anyhow::Result<()> {
+        std::env::set_current_dir(programs::workspace())?;
+        match self {
+            Self::Smoke(args) => smoke::run(&args),
+            Self::Ci => ci::run(),
+            Self::GpuBundle(args) => cuda::bundle(&args),
+            Self::Shadowing => cuda::shadowing(),
+        }
     }
 }

@@ -27,4 +27,6 @@ mod docs {
     mod readme {}
     #[doc = include_str!("../../../docs/guide.md")]
     mod guide {}
+    #[doc = include_str!("../../../docs/diagnostics.md")]
+    mod diagnostics {}
 }
