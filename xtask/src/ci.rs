@@ -16,6 +16,14 @@ pub fn run() -> Result<()> {
         let scripts = ["empty-compiler", "nvcc-without-archives", "run-on-gpu"].map(script);
         command(shellcheck, ".ci/run").args(scripts).run()
     })?;
+    with_tool("ruff", "lint/bin/ruff", |ruff| {
+        command(&ruff, "check --no-cache").run()?;
+        command(&ruff, "format --no-cache --check").run()
+    })?;
+    with_tool("mypy", "lint/bin/mypy", |mypy| {
+        let words = "--strict --ignore-missing-imports xtask/peers --cache-dir";
+        command(mypy, words).arg(target().join("mypy")).run()
+    })?;
     stage("clippy", || cargo("clippy --workspace --all-targets --locked -- -D warnings").run())?;
     stage("clippy for cuda", cuda_clippy)?;
     with_tool("clippy for metal", "cross/bin/cargo-clippy", |_| metal_clippy())?;
@@ -29,6 +37,7 @@ pub fn run() -> Result<()> {
         })?,
         None => eprintln!("== tests on the corpus: SKIPPED, since REKINDLE_CORPUS is not set"),
     }
+    with_tool("NEON under qemu", "cross/bin/cargo", |_| neon())?;
     stage("smoke", || smoke::run(&smoke::Args::default()))?;
     // A workspace build unifies features, and so hides one that a crate forgot to ask for.
     stage("rekindle-checkpoint alone", || cargo("test -p rekindle-checkpoint").run())
@@ -53,6 +62,28 @@ fn metal_clippy() -> Result<()> {
     let compilers = ["CC_aarch64_apple_darwin", "AR_aarch64_apple_darwin"]
         .map(|name| (name, script("empty-compiler")));
     clippy.args(["--", "-D", "warnings"]).envs(compilers).run()
+}
+
+fn neon() -> Result<()> {
+    if command("qemu-aarch64", "--version").read().is_err() {
+        eprintln!(
+            "== NEON under qemu: SKIPPED, since qemu-aarch64 is missing; .ci/run installs it"
+        );
+        return Ok(());
+    }
+    const PACKAGE: &str = "-p rekindle-i4-kernels --target aarch64-unknown-linux-gnu";
+    cross_cargo(&format!("clippy {PACKAGE} -- -D warnings"))?.run()?;
+    for (cpu, kernels) in [("max", "neon-dotprod,neon,portable"), ("cortex-a53", "neon,portable")] {
+        cross_cargo(&format!("test {PACKAGE} --test exact"))?
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
+            .env(
+                "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER",
+                "qemu-aarch64 -L /usr/aarch64-linux-gnu",
+            )
+            .envs([("QEMU_CPU", cpu), ("REKINDLE_EXPECTED_KERNELS", kernels)])
+            .run()?;
+    }
+    Ok(())
 }
 
 fn cross_cargo(words: &str) -> Result<Command> {

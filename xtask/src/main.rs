@@ -1,5 +1,6 @@
 //! The workspace's checks. They only start other programs, so this builds in seconds.
 
+mod bench;
 mod ci;
 mod cuda;
 mod programs;
@@ -18,6 +19,8 @@ enum Task {
     Smoke(smoke::Args),
     /// Everything that CI checks
     Ci,
+    /// Time rekindle and its peers in turn
+    Bench(bench::Args),
     /// Make a folder that checks a GPU host which has no Rust and no network
     GpuBundle(cuda::Bundle),
     /// Check with the real CUDA toolkit that `doctor` finds and fixes stale `cuda/std` headers
@@ -36,6 +39,7 @@ impl Task {
         match self {
             Self::Smoke(args) => smoke::run(&args),
             Self::Ci => ci::run(),
+            Self::Bench(args) => bench::run(&args),
             Self::GpuBundle(args) => cuda::bundle(&args),
             Self::Shadowing => cuda::shadowing(),
         }

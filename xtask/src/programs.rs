@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     env,
     ffi::OsString,
+    fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -31,6 +32,35 @@ pub fn conda(name: &str, packages: &str) -> Result<PathBuf> {
         command("micromamba", &create).arg(&prefix).stdout(std::io::stderr()).read()?;
     }
     Ok(prefix)
+}
+
+/// A Python of its own, for peers.
+pub struct Python {
+    name: &'static str,
+    conda: &'static str,
+    pip: &'static str,
+}
+
+impl Python {
+    pub const ONNX: Self = Self { name: "onnx", conda: "", pip: "onnxruntime onnx numpy" };
+
+    /// Installs it, unless it is there, and returns the interpreter.
+    pub fn install(&self) -> Result<PathBuf> {
+        let prefix = conda(self.name, &format!("python=3.12 pip {}", self.conda))?;
+        let (python, installed) = (prefix.join("bin/python"), prefix.join("pip-packages"));
+        if !fs::read_to_string(&installed).is_ok_and(|packages| packages == self.pip) {
+            command(&python, &format!("-m pip install --quiet {}", self.pip)).read()?;
+            fs::write(installed, self.pip)?;
+        }
+        Ok(python)
+    }
+
+    /// Runs a script of `xtask/peers`.
+    pub fn script(&self, name: &str) -> Result<Command> {
+        let mut python = command(self.install()?, "-B");
+        python.arg(workspace().join("xtask/peers").join(name));
+        Ok(python)
+    }
 }
 
 pub fn script(name: &str) -> PathBuf {

@@ -31,6 +31,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut checks = Checks::default();
     let built = cargo(BUILD).executables()?;
     resume(&mut checks, &built["train_gpt"])?;
+    checks.run("i4", || Ok(((), command(&built["check_kernel"], "").read()?.trim().into())));
     checks.run("device", || {
         // The default build can say what is wrong with a machine; one for a GPU may not even start.
         let report = diagnose(&built["rekindle"], "doctor", &[])?;

@@ -1,0 +1,140 @@
+#![expect(unsafe_code, reason = "intrinsics; none of them touches memory")]
+
+use std::arch::x86_64::*;
+
+use super::{BIAS, NIBBLES, STEPS_IN_I16, Simd};
+
+/// With or without the dot-product instruction, which came one generation later.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx512<VNNI> {
+    pub fn detect() -> Option<Self> {
+        let is_there = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
+        is_there.then_some(Self(()))
+    }
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    type Vector = __m512i;
+    type Words = [u32; 16];
+    const ROOMY: bool = true;
+    const STEPS: usize = if VNNI { usize::MAX } else { STEPS_IN_I16 };
+
+    fn enable<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        fn with_vnni<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+        fn without<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: `self` proves that the processor has these.
+        unsafe { if VNNI { with_vnni(work) } else { without(work) } }
+    }
+
+    #[inline(always)]
+    fn splat(self, word: u32) -> __m512i {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_set1_epi32(word.cast_signed()) }
+    }
+
+    #[inline(always)]
+    fn widen(self, packed: __m512i) -> [__m512i; 2] {
+        /// The truth table of `(a ^ b) & c`.
+        const XOR_AND: i32 = 0x28;
+        let (bias, nibbles) = (self.splat(BIAS), self.splat(NIBBLES));
+        // SAFETY: `self` proves AVX-512.
+        unsafe {
+            [
+                _mm512_ternarylogic_epi32::<XOR_AND>(packed, bias, nibbles),
+                _mm512_ternarylogic_epi32::<XOR_AND>(_mm512_srli_epi32::<4>(packed), bias, nibbles),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, partial: __m512i, w: [__m512i; 2], a: [__m512i; 2]) -> __m512i {
+        // SAFETY: `self` proves AVX-512, and VNNI where that is used.
+        unsafe {
+            if VNNI {
+                _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(partial, w[0], a[0]), w[1], a[1])
+            } else {
+                let partial = _mm512_add_epi16(partial, _mm512_maddubs_epi16(w[0], a[0]));
+                _mm512_add_epi16(partial, _mm512_maddubs_epi16(w[1], a[1]))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn settle(self, total: __m512i, partial: __m512i) -> __m512i {
+        // SAFETY: `self` proves AVX-512.
+        unsafe {
+            let words =
+                if VNNI { partial } else { _mm512_madd_epi16(partial, _mm512_set1_epi16(1)) };
+            _mm512_add_epi32(total, words)
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        is_x86_feature_detected!("avx2").then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    type Vector = __m256i;
+    type Words = [u32; 8];
+    const ROOMY: bool = false;
+    const STEPS: usize = STEPS_IN_I16;
+
+    fn enable<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2")]
+        fn enabled<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: `self` proves AVX2.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn splat(self, word: u32) -> __m256i {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_set1_epi32(word.cast_signed()) }
+    }
+
+    #[inline(always)]
+    fn widen(self, packed: __m256i) -> [__m256i; 2] {
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let (even, nibbles) = (_mm256_xor_si256(packed, self.splat(BIAS)), self.splat(NIBBLES));
+            [
+                _mm256_and_si256(even, nibbles),
+                _mm256_and_si256(_mm256_srli_epi32::<4>(even), nibbles),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, partial: __m256i, w: [__m256i; 2], a: [__m256i; 2]) -> __m256i {
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let partial = _mm256_add_epi16(partial, _mm256_maddubs_epi16(w[0], a[0]));
+            _mm256_add_epi16(partial, _mm256_maddubs_epi16(w[1], a[1]))
+        }
+    }
+
+    #[inline(always)]
+    fn settle(self, total: __m256i, partial: __m256i) -> __m256i {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_add_epi32(total, _mm256_madd_epi16(partial, _mm256_set1_epi16(1))) }
+    }
+}

@@ -1,0 +1,179 @@
+use core::fmt;
+
+use thiserror::Error;
+
+/// Buffers and dimensions that do not describe one product.
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+#[error("{context}: {kind}")]
+pub struct ShapeError {
+    context: &'static str,
+    kind: ShapeErrorKind,
+}
+
+impl ShapeError {
+    /// For a kernel that has a further buffer to check.
+    pub const fn new(context: &'static str, kind: ShapeErrorKind) -> Self {
+        Self { context, kind }
+    }
+
+    /// Who asked for the check.
+    pub const fn context(&self) -> &'static str {
+        self.context
+    }
+
+    /// The rule that is broken.
+    pub const fn kind(&self) -> ShapeErrorKind {
+        self.kind
+    }
+}
+
+/// The rule that a [`ShapeError`] tells of.
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ShapeErrorKind {
+    /// A dimension is zero.
+    #[error("{0} is 0, expected at least 1; skip the call when there is nothing to compute")]
+    Zero(Dimension),
+    /// A buffer has the wrong length.
+    #[error(
+        "the length of {buffer} is {found}, expected {expected}; pass {}",
+        buffer.contents()
+    )]
+    Length {
+        /// Which one.
+        buffer: Buffer,
+        /// Its length, in elements.
+        found: usize,
+        /// The length that the dimensions ask for.
+        expected: u64,
+    },
+    /// The outputs cannot be counted in a `u32`.
+    #[error("batch × rows is {found}, expected at most {}; split the batch", u32::MAX)]
+    TooManyOutputs {
+        /// `batch × rows`.
+        found: u64,
+    },
+    /// The bytes of a buffer cannot be counted in a `usize`.
+    #[error("{buffer} would take {bytes} bytes, and usize ends at {limit}; split the work")]
+    TooLarge {
+        /// Which one.
+        buffer: Buffer,
+        /// Its size.
+        bytes: u64,
+        /// `usize::MAX`.
+        limit: u64,
+    },
+    /// A dot product might not fit an `i32`.
+    #[error("cols is {found}, and a 32-bit sum is safe up to {limit}; split the columns")]
+    SumMayOverflow {
+        /// `cols`.
+        found: u32,
+        /// The most columns that are safe.
+        limit: u32,
+    },
+    /// A backend returned the wrong number of buffers.
+    #[error("the backend returned {found} output buffers, expected {expected}; check its bindings")]
+    OutputCount {
+        /// How many it returned.
+        found: usize,
+        /// How many the kernel writes.
+        expected: usize,
+    },
+}
+
+/// A dimension of the product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dimension {
+    /// The number of activation rows.
+    Batch,
+    /// The number of weight rows.
+    Rows,
+    /// The number of lanes in each row.
+    Cols,
+}
+
+impl fmt::Display for Dimension {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Batch => "batch",
+            Self::Rows => "rows",
+            Self::Cols => "cols",
+        })
+    }
+}
+
+/// A buffer that a kernel reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Buffer {
+    /// The packed weights.
+    Weights,
+    /// The packed activations.
+    Activations,
+    /// The activations, before they are quantised.
+    F32Activations,
+    /// The scales of the weights.
+    RowScales,
+    /// The scales of the activations.
+    BatchScales,
+    /// The whole product.
+    Output,
+    /// The best scores of top-1.
+    Scores,
+    /// The rows that have those scores.
+    Indices,
+}
+
+impl Buffer {
+    fn contents(self) -> &'static str {
+        match self {
+            Self::Weights => "rows × ceil(cols / 8) words, each row starting a new word",
+            Self::Activations => "batch × ceil(cols / 8) words, each row starting a new word",
+            Self::F32Activations => "batch × cols values",
+            Self::RowScales => "one scale for each row of weights",
+            Self::BatchScales => "one scale for each row of activations",
+            Self::Output => "room for batch × rows values",
+            Self::Scores | Self::Indices => "room for one value for each row of activations",
+        }
+    }
+}
+
+impl fmt::Display for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Weights => "weights",
+            Self::Activations | Self::F32Activations => "activations",
+            Self::RowScales => "row_scales",
+            Self::BatchScales => "batch_scales",
+            Self::Output => "output",
+            Self::Scores => "scores",
+            Self::Indices => "indices",
+        })
+    }
+}
+
+/// A row that cannot be packed or unpacked. Nothing has been written.
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PackError {
+    /// The words are too few or too many for the values.
+    #[error(
+        "found {words} words for {values} values, expected {}; size them with i4_packed_words",
+        values.div_ceil(8)
+    )]
+    Length {
+        /// The number of values.
+        values: usize,
+        /// The number of words.
+        words: usize,
+    },
+    /// A value does not fit four bits.
+    #[error("value {index} is {value}, expected -8 to 7; use pack_saturating to clamp it")]
+    OutOfRange {
+        /// Its place in the row.
+        index: usize,
+        /// The value.
+        value: i32,
+    },
+}

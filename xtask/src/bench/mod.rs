@@ -1,0 +1,133 @@
+//! Benchmarks. Each entrant is a process that reads a request on a line, and answers with seconds.
+//! They take turns, so that a noisy machine slows all of them alike.
+
+mod i4;
+
+use std::{
+    cell::RefCell,
+    io::{BufRead, BufReader, Write},
+    process::{Child, ChildStdout, Command, Stdio},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde_json::{Value, json};
+
+/// Long enough for the last entrant's threads to stop spinning.
+const PAUSE: Duration = Duration::from_millis(60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    suite: Suite,
+    /// End on one line of JSON
+    #[arg(long)]
+    json: bool,
+    /// How often each entrant is timed [default: that of the suite]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: Option<u16>,
+    /// Run only the cases whose names hold this
+    #[arg(long, default_value = "")]
+    only: String,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Suite {
+    /// The packed-i4 kernels, against candle and ONNX Runtime
+    I4,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut bench = Bench { args, rows: Vec::new() };
+    match args.suite {
+        Suite::I4 => i4::run(&mut bench)?,
+    }
+    if args.json {
+        println!("{}", Value::from(bench.rows));
+    }
+    Ok(())
+}
+
+struct Bench<'a> {
+    args: &'a Args,
+    rows: Vec<Value>,
+}
+
+/// A name, and what to ask of which process.
+type Entrant<'a> = (&'a str, &'a Worker, &'a str);
+
+impl Bench<'_> {
+    fn wants(&self, case: &str) -> bool {
+        case.contains(&self.args.only)
+    }
+
+    /// Times ours and the peers in turn, and reports the medians.
+    fn case(
+        &mut self,
+        case: &str,
+        rounds: u16,
+        ours: (&Worker, &str),
+        peers: &[Entrant],
+    ) -> Result<()> {
+        if !self.wants(case) {
+            return Ok(());
+        }
+        let entrants = [&[("rekindle", ours.0, ours.1)], peers].concat();
+        let mut samples = vec![Vec::new(); entrants.len()];
+        for _ in 0..self.args.rounds.unwrap_or(rounds) {
+            for ((name, worker, request), samples) in entrants.iter().zip(&mut samples) {
+                thread::sleep(PAUSE);
+                samples.push(worker.ask(request).with_context(|| format!("{case}: {name}"))?);
+            }
+        }
+        samples.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));
+        let median = |samples: &[f64]| samples[samples.len() / 2];
+        let seconds = median(&samples[0]);
+        println!("{case}");
+        for ((name, ..), samples) in entrants.iter().zip(&samples) {
+            let [least, middle, most] = [samples[0], median(samples), samples[samples.len() - 1]]
+                .map(Duration::from_secs_f64);
+            let ratio = median(samples) / seconds;
+            println!(
+                "  {name:<32} {middle:>9.2?}  {ratio:>6.2}× ours   ({least:.2?} to {most:.2?})"
+            );
+        }
+        self.rows.extend(peers.iter().zip(&samples[1..]).map(|((peer, ..), samples)| {
+            json!({ "case": case, "seconds": seconds, "peer": peer, "peer_seconds": median(samples) })
+        }));
+        Ok(())
+    }
+}
+
+/// It is killed when dropped.
+struct Worker(RefCell<(Child, BufReader<ChildStdout>)>);
+
+impl Worker {
+    /// Waits for its first line, so that its setting up disturbs nobody's timing.
+    fn start(command: &mut Command) -> Result<Self> {
+        command
+            .env("RAYON_NUM_THREADS", "2")
+            .env("CANDLE_NUM_THREADS", "2")
+            .env("OMP_NUM_THREADS", "2");
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut answers = BufReader::new(child.stdout.take().context("no pipe from the worker")?);
+        answers.skip_until(b'\n')?;
+        Ok(Self(RefCell::new((child, answers))))
+    }
+
+    fn ask(&self, request: &str) -> Result<f64> {
+        let (child, answers) = &mut *self.0.borrow_mut();
+        writeln!(child.stdin.as_mut().context("no pipe to the worker")?, "{request}")?;
+        let answer = answers.lines().next().context("the worker has ended")??;
+        answer.parse().with_context(|| format!("the worker said {answer:?}"))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let (child, _) = self.0.get_mut();
+        let _ = child.kill();
+        let _ = child.wait();
+    }
+}
