@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, pod_read_unaligned};
 use rekindle_i4::{PackedI4BatchedMatmulShape, quantize_row};
 
 use crate::simd::{BIAS, NIBBLES, Simd};
@@ -50,6 +50,7 @@ impl<A: Pod> Tile<A> {
         let (cols, words, height) = (shape.cols() as usize, shape.words_per_row(), self.rows.len());
         let per_step = size_of::<A>() / 4;
         let mut row = vec![0; words.next_multiple_of(per_step)];
+        let (mut even, mut odd) = (row.clone(), row.clone());
         self.steps = vec![[A::zeroed(); 2]; row.len() / per_step * height];
         simd.enable(
             #[inline(always)]
@@ -57,13 +58,13 @@ impl<A: Pod> Tile<A> {
                 for (place, index) in self.rows.clone().enumerate() {
                     self.scales[place] = from.read(index, cols, &mut row[..words]);
                     self.excess[place] = sum(&row).wrapping_mul(8);
-                    let steps = self.steps.chunks_exact_mut(height);
-                    for (step, packed) in steps.zip(row.chunks_exact(size_of::<A>() / 4)) {
-                        let halves: &mut [u32] = cast_slice_mut(&mut step[place]);
-                        let (even, odd) = halves.split_at_mut(packed.len());
-                        for ((even, odd), word) in even.iter_mut().zip(odd).zip(packed) {
-                            (*even, *odd) = (sign_extend(*word), sign_extend(word >> 4));
-                        }
+                    // Widened in a loop of its own, this is vectorised with no slow gather or scatter.
+                    for ((even, odd), word) in even.iter_mut().zip(&mut odd).zip(&row) {
+                        (*even, *odd) = (sign_extend(*word), sign_extend(word >> 4));
+                    }
+                    let halves = even.chunks_exact(per_step).zip(odd.chunks_exact(per_step));
+                    for (step, (even, odd)) in self.steps.chunks_exact_mut(height).zip(halves) {
+                        step[place] = [even, odd].map(|half| pod_read_unaligned(cast_slice(half)));
                     }
                 }
             },

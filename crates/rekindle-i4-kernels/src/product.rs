@@ -36,6 +36,9 @@ pub trait Weights<S: Simd>: Sync {
         first: usize,
         activations: &[[[Self::Step; 2]; B]],
     ) -> [[S::Vector; R]; B];
+
+    /// Turns the sums of some streams into one dot product for each of their rows.
+    fn store(simd: S, sums: &[S::Vector], dots: &mut [i32]);
 }
 
 /// Row after row, as users hold them. A vector takes many words of one row, and is summed at the end.
@@ -71,6 +74,13 @@ impl<S: Simd> Weights<S> for AsGiven<'_> {
         }
         sums
     }
+
+    #[inline(always)]
+    fn store(simd: S, sums: &[S::Vector], dots: &mut [i32]) {
+        for (dot, sum) in dots.iter_mut().zip(sums) {
+            *dot = simd.sum(*sum);
+        }
+    }
 }
 
 /// Panels of rows with their words interleaved. A vector takes one word of each of many rows.
@@ -101,6 +111,11 @@ impl<S: Simd> Weights<S> for Panels<'_> {
             &mut sums,
         );
         sums
+    }
+
+    #[inline(always)]
+    fn store(_: S, sums: &[S::Vector], dots: &mut [i32]) {
+        dots.copy_from_slice(cast_slice(sums));
     }
 }
 
@@ -161,11 +176,7 @@ impl Product<'_> {
                     let first = (rows.start + offset) / W::ROWS_PER_STREAM;
                     let sums = weights.sums::<R, B>(simd, first, tile.steps.as_chunks().0);
                     for (dots, sums) in dots.iter_mut().zip(&sums) {
-                        let of_each_row =
-                            cast_slice(sums).chunks_exact(S::WORDS / W::ROWS_PER_STREAM);
-                        for (dot, parts) in dots[offset..].iter_mut().zip(of_each_row) {
-                            *dot = parts.iter().copied().fold(0, i32::wrapping_add);
-                        }
+                        W::store(simd, sums, &mut dots[offset..][..R * W::ROWS_PER_STREAM]);
                     }
                 }
                 let (mut scores, row_scales) = ([0.; BLOCK_ROWS], &self.row_scales[rows.clone()]);

@@ -6,7 +6,7 @@ pub mod portable;
 #[cfg(target_arch = "x86_64")]
 pub mod x86;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice};
 
 /// In each byte, the low four bits.
 pub const NIBBLES: u32 = 0x0f0f_0f0f;
@@ -44,6 +44,12 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Adds a partial sum to a vector of `i32`, wrapping.
     fn settle(self, total: Self::Vector, partial: Self::Vector) -> Self::Vector;
+
+    /// The sum of a vector of `i32`, wrapping.
+    #[inline(always)]
+    fn sum(self, total: Self::Vector) -> i32 {
+        cast_slice(&[total]).iter().copied().fold(0, i32::wrapping_add)
+    }
 }
 
 /// The steps that fit a partial sum of 16 bits, where each adds four products of at most 15 × 8.

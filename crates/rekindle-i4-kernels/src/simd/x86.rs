@@ -79,6 +79,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             _mm512_add_epi32(total, words)
         }
     }
+
+    // Left to itself, the compiler sums across several vectors at once, with slow gathers.
+    #[inline(always)]
+    fn sum(self, total: __m512i) -> i32 {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_reduce_add_epi32(total) }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
