@@ -3,7 +3,7 @@ use std::{any::type_name, collections::HashMap, fmt};
 use candle_core::{Device, Tensor};
 use rekindle_state::{
     Difference, RestoreOptions, RestoreReport, Stateful,
-    raw::{self, Json, Live, Plan, Target, memory},
+    raw::{self, Json, Live, Plan, memory},
 };
 use serde::de::DeserializeOwned;
 
@@ -73,16 +73,11 @@ impl Checkpoint {
     /// Reads one component's tensors, such as [`MODEL`](rekindle_state::MODEL)'s, with no model at
     /// hand. Tied names get a tensor each.
     pub fn tensors(&self, component: &str, device: &Device) -> Result<HashMap<String, Tensor>> {
-        let stored = &self.component(component)?.tensors;
-        self.stored.check_files(stored.keys().map(|name| (component, name.as_str())))?;
-        let target = |(name, tensor): (&String, &crate::format::manifest::Tensor)| {
-            let tensor = memory::allocate(tensor.dtype, &tensor.shape, device)?;
-            Ok(Target { component: component.to_owned(), name: name.clone(), tensor })
-        };
-        let targets = stored.iter().map(target).collect::<Result<Vec<_>>>()?;
-        memory::synchronize(targets.iter().map(|target| &target.tensor))?;
-        self.stored.fill(&targets, &Gate::default())?;
-        Ok(targets.into_iter().map(|target| (target.name, target.tensor)).collect())
+        let stored = self.component(component)?.tensors.keys();
+        let names = Vec::from_iter(stored.clone().map(|name| (component, name.as_str())));
+        self.stored.check_files(names.iter().copied())?;
+        let meter = self.stored.storage.meter(false, self.stored.size_of(&names));
+        Ok(stored.cloned().zip(self.stored.load(&names, device, &meter)?).collect())
     }
 
     /// Reads one component's settings: for instance the configuration to build the model from.
@@ -139,7 +134,9 @@ impl Stored {
     ) -> Result<RestoreReport> {
         let (stored, targets, gate) = (self.clone(), plan.begin()?, Gate::default());
         let _close = CloseOnDrop(gate.clone());
-        Task::spawn(move || stored.fill(&targets, &gate)).await?;
+        let size = targets.iter().map(|target| memory::size(&target.tensor) as u64).sum();
+        Task::spawn(move || stored.fill(&targets, &gate, &stored.storage.meter(false, size)))
+            .await?;
         Ok(plan.finish(state)?)
     }
 }

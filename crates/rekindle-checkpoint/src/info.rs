@@ -23,7 +23,7 @@ pub struct CheckpointInfo {
     pub metrics: BTreeMap<String, f64>,
     /// Whether it is kept whatever the rules say.
     pub pinned: bool,
-    /// Whether a resume found it damaged, and fell back past it.
+    /// Whether a fallback, rollback or repair found it damaged.
     pub damaged: bool,
 }
 

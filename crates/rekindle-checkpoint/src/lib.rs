@@ -7,12 +7,16 @@ mod due;
 mod error;
 mod format;
 mod info;
+mod inspect;
 mod load;
 mod log;
+mod manage;
+mod pick;
 mod progress;
 mod resume;
 mod retention;
 mod run;
+mod runs;
 mod save;
 mod save_options;
 mod storage;
@@ -37,6 +41,12 @@ pub use compat::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use info::CheckpointInfo;
+pub use inspect::{
+    ComponentInfo, Damage, Description, Diff, ExportOptions, Exported, SettingChange, TensorDiff,
+    TensorInfo, ValueDiff, Verification,
+};
+pub use manage::Repaired;
+pub use pick::Pick;
 pub use progress::Progress;
 pub use resume::Resumed;
 pub use retention::Keep;

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use parking_lot::{RwLock, RwLockReadGuard};
 use rekindle_state::raw::{Target, memory};
 
@@ -16,12 +16,20 @@ use crate::{
     Error, ErrorKind, Result,
     format::{Hash, Id, Manifest},
     log::{Entry, survey},
+    progress::Meter,
+    runs::runs,
     storage::Storage,
     threads,
 };
 
 /// The most that one request asks for, so that a slow link still answers within its timeout.
 const SPAN_SIZE: u64 = 8 << 20;
+
+/// Enough tensors at once to keep the readers busy.
+const BATCH_SIZE: u64 = 64 << 20;
+
+/// A tensor's component, and its name there.
+pub type Name<'a> = (&'a str, &'a str);
 
 /// A checkpoint whose manifest has been read and checked.
 #[derive(Clone)]
@@ -36,8 +44,7 @@ pub struct Chunk<'a> {
     pub file: &'a str,
     pub range: Range<u64>,
     pub hash: Hash,
-    /// The component and name of its tensor.
-    pub owner: (&'a str, &'a str),
+    pub owner: Name<'a>,
     /// Where it belongs among the tensor's bytes.
     pub at: usize,
 }
@@ -78,7 +85,7 @@ impl Stored {
     }
 
     /// Checks the size and header of each file that holds one of these tensors.
-    pub fn check_files<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a str)>) -> Result<()> {
+    pub fn check_files<'a>(&self, tensors: impl Iterator<Item = Name<'a>>) -> Result<()> {
         let tensors = tensors.filter_map(|(component, name)| self.manifest.tensor(component, name));
         let files: BTreeSet<&str> =
             tensors.flat_map(|t| &t.slices).map(|slice| &*slice.file).collect();
@@ -144,12 +151,36 @@ impl Stored {
         })
     }
 
+    pub fn size_of(&self, names: &[Name]) -> u64 {
+        let tensors =
+            names.iter().filter_map(|(component, name)| self.manifest.tensor(component, name));
+        tensors.map(|tensor| tensor.size()).sum()
+    }
+
+    /// Groups tensors so that [`load`](Self::load) takes little memory.
+    pub fn batches<'a, 'n>(&self, names: &'a [Name<'n>]) -> Vec<&'a [Name<'n>]> {
+        runs(names, BATCH_SIZE, |name| self.size_of(&[*name]))
+    }
+
+    /// Makes new tensors of stored ones, whose files have been checked.
+    pub fn load(&self, names: &[Name], device: &Device, meter: &Meter) -> Result<Vec<Tensor>> {
+        let target = |&(component, name): &Name| {
+            let stored = &self.manifest.components[component].tensors[name];
+            let tensor = memory::allocate(stored.dtype, &stored.shape, device)?;
+            Ok(Target { component: component.into(), name: name.into(), tensor })
+        };
+        let targets = names.iter().map(target).collect::<Result<Vec<_>>>()?;
+        memory::synchronize(targets.iter().map(|target| &target.tensor))?;
+        self.fill(&targets, &Gate::default(), meter)?;
+        Ok(targets.into_iter().map(|target| target.tensor).collect())
+    }
+
     /// Streams the stored tensors into the live ones, for as long as `gate` is open.
-    pub fn fill(&self, targets: &[Target], gate: &Gate) -> Result<()> {
+    pub fn fill(&self, targets: &[Target], gate: &Gate, meter: &Meter) -> Result<()> {
         let chunks = targets.iter().flat_map(|target| {
             self.chunks(&target.component, &target.name).map(|chunk| (chunk, &target.tensor))
         });
-        self.read(chunks.collect(), |chunk, tensor: &&Tensor, reader, scratch| {
+        self.read(chunks.collect(), meter, |chunk, tensor: &&Tensor, reader, scratch| {
             let _open = gate.enter()?;
             let range = chunk.at..chunk.at + chunk.size();
             memory::fill(tensor, range, scratch, |out| self.receive(chunk, reader, out))
@@ -160,11 +191,10 @@ impl Stored {
     pub fn read<T: Sync>(
         &self,
         mut chunks: Vec<(Chunk<'_>, T)>,
+        meter: &Meter,
         take: impl Fn(&Chunk<'_>, &T, &mut dyn Read, &mut Vec<u8>) -> Result<()> + Sync,
     ) -> Result<()> {
         chunks.sort_by_key(|(chunk, _)| (chunk.file, chunk.range.start));
-        let meter =
-            self.storage.meter(false, chunks.iter().map(|(chunk, _)| chunk.size() as u64).sum());
         let done =
             threads::map(self.storage.profile().readers, &spans(&chunks), |span, scratch| {
                 let (first, last) = (&span[0].0, &span[span.len() - 1].0);
@@ -182,14 +212,15 @@ impl Stored {
     /// Reads a chunk into `out`, and checks it.
     pub fn receive(&self, chunk: &Chunk<'_>, reader: &mut dyn Read, out: &mut [u8]) -> Result<()> {
         reader.read_exact(out).map_err(|error| self.unreadable(chunk.file, &error))?;
-        if Hash::of(out) == chunk.hash {
-            return Ok(());
-        }
+        if Hash::of(out) == chunk.hash { Ok(()) } else { Err(self.damaged(chunk)) }
+    }
+
+    pub fn damaged(&self, chunk: &Chunk<'_>) -> Error {
         let Chunk { range, owner: (component, name), .. } = chunk;
         let problem = format_args!(
             "is damaged: bytes {range:?}, in `{component}:{name}`, fail their checksum"
         );
-        Err(self.storage.corrupt(chunk.file, problem))
+        self.storage.corrupt(chunk.file, problem)
     }
 
     pub fn unreadable(&self, key: &str, error: &io::Error) -> Error {
@@ -211,20 +242,14 @@ impl Chunk<'_> {
 
 /// Groups sorted chunks into runs that one request can fetch.
 fn spans<'a, 'c, T>(chunks: &'a [(Chunk<'c>, T)]) -> Vec<&'a [(Chunk<'c>, T)]> {
-    let mut size = 0;
-    let joins = |(previous, _): &(Chunk, T), (next, _): &(Chunk, T)| {
-        size += previous.size() as u64;
-        let adjacent = previous.file == next.file && previous.range.end == next.range.start;
-        let joins = adjacent && size + next.size() as u64 <= SPAN_SIZE;
-        if !joins {
-            size = 0;
-        }
-        joins
+    let is_adjacent = |(previous, _): &(Chunk, T), (next, _): &(Chunk, T)| {
+        previous.file == next.file && previous.range.end == next.range.start
     };
     // Files take turns, so that threads seldom want the lock of the same tensor.
     let mut turns: BTreeMap<&str, usize> = BTreeMap::new();
     let mut spans: Vec<_> = chunks
-        .chunk_by(joins)
+        .chunk_by(is_adjacent)
+        .flat_map(|run| runs(run, SPAN_SIZE, |(chunk, _)| chunk.size() as u64))
         .map(|span| (*turns.entry(span[0].0.file).and_modify(|turn| *turn += 1).or_default(), span))
         .collect();
     spans.sort_by_key(|(turn, _)| *turn);
@@ -233,7 +258,7 @@ fn spans<'a, 'c, T>(chunks: &'a [(Chunk<'c>, T)]) -> Vec<&'a [(Chunk<'c>, T)]> {
 
 /// A missing object is damage only if its checkpoint is still retained.
 fn missing(storage: &Storage, id: Id, key: &str, detail: impl fmt::Display) -> Error {
-    match survey::last_record(storage).and_then(|last| survey::replay(storage, last)) {
+    match survey::history(storage) {
         Ok(history) if history.find(id).is_none() => expired(id),
         Err(error) if error.kind() == ErrorKind::Unavailable => error,
         _ => storage.corrupt(key, format_args!("is missing{detail}")),

@@ -4,10 +4,10 @@ use object_store::{ObjectStore, memory::InMemory};
 use parking_lot::Mutex;
 
 use crate::{
-    Checkpoint, Error, ErrorKind, Progress, Result,
+    Checkpoint, CheckpointInfo, ErrorKind, Pick, Progress, Result,
     load::Stored,
     log::{Log, survey},
-    storage::{ObjectBackend, Storage},
+    storage::{ObjectBackend, Storage, base_path},
     threads::Task,
     writer::Writer,
 };
@@ -27,12 +27,25 @@ pub struct Store {
 }
 
 impl Store {
-    /// The store in a directory.
+    /// The store in a directory, or at a `file://`, `s3://`, `gs://` or `az://` URL.
     ///
     /// A writer creates a missing directory. For a reader it is an error, since it may be a typing
-    /// mistake or a disk that is not mounted.
+    /// mistake or a disk that is not mounted. A cloud needs the feature `aws`, `gcp` or `azure`, and
+    /// is set up by its usual environment variables.
     pub fn open(location: impl AsRef<Path>) -> Result<Self> {
-        Storage::open(location.as_ref()).map(Self::new)
+        Storage::open(location.as_ref(), &[]).map(Self::new)
+    }
+
+    /// Like [`open`](Self::open), with options that win over the environment.
+    ///
+    /// They are `object_store`'s configuration keys for that cloud, such as `endpoint`, `region`
+    /// and `timeout`. Any other name is an error.
+    pub fn open_with(
+        location: impl AsRef<Path>,
+        options: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Result<Self> {
+        let options = options.into_iter().map(|(name, value)| (name.into(), value.into()));
+        Storage::open(location.as_ref(), &Vec::from_iter(options)).map(Self::new)
     }
 
     /// Like [`open`](Self::open), but creates a missing directory at once, so that a reader finds
@@ -43,10 +56,7 @@ impl Store {
 
     /// An empty store that lasts as long as its clones do.
     pub fn memory() -> Self {
-        Self::new(Storage::new(
-            "memory",
-            ObjectBackend::new(Arc::new(InMemory::new()), "".into(), Vec::new()),
-        ))
+        Self::new(Storage::new("memory", ObjectBackend::new(Arc::new(InMemory::new()), "".into())))
     }
 
     /// The store under `base` in any `ObjectStore` that has `PutMode::Create`. Slashes around
@@ -55,11 +65,9 @@ impl Store {
     /// Durability is then that store's business: a `LocalFileSystem` syncs only if it was built
     /// `with_fsync`. Requests run on a tokio runtime of this crate's own.
     pub fn from_object_store(store: Arc<dyn ObjectStore>, base: &str) -> Result<Self> {
-        let path = object_store::path::Path::parse(base.trim_matches('/')).map_err(|error| {
-            Error::invalid(format_args!("{base:?} is not a base path: {error}"))
-        })?;
+        let path = base_path(base)?;
         let name = format!("{store}/{path}");
-        Ok(Self::new(Storage::new(name, ObjectBackend::new(store, path, Vec::new()))))
+        Ok(Self::new(Storage::new(name, ObjectBackend::new(store, path))))
     }
 
     /// Has `report` called, from any thread, as tensors are saved, restored or verified. It should
@@ -85,6 +93,20 @@ impl Store {
     pub async fn latest_async(&self) -> Result<Option<Checkpoint>> {
         let store = self.clone();
         Task::spawn(move || store.latest()).await
+    }
+
+    /// The checkpoint that `pick` names, or [`NotFound`](ErrorKind::NotFound).
+    pub fn checkpoint(&self, pick: &Pick) -> Result<Checkpoint> {
+        chase(|| {
+            let entry = pick.among(&survey::history(&self.storage)?.retained, &self.storage)?;
+            Stored::open(&self.storage, &entry).map(Checkpoint::new)
+        })
+    }
+
+    /// The retained checkpoints, in the order in which each last became the head.
+    pub fn list(&self) -> Result<Vec<CheckpointInfo>> {
+        let retained = survey::history(&self.storage)?.retained;
+        Ok(retained.iter().map(|entry| CheckpointInfo::new(entry)).collect())
     }
 
     pub(crate) fn new(storage: Storage) -> Self {

@@ -1,12 +1,16 @@
 //! The `rekindle` command. It only reads arguments and prints; the libraries do the work.
 
+mod location;
 mod machine;
+mod manage;
 mod output;
+mod read;
+mod text;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use output::Output;
 
 /// Diagnoses a training machine, and looks after checkpoints.
@@ -30,6 +34,24 @@ enum Command {
     Doctor(machine::Doctor),
     /// Do the same, and check that each device computes the right numbers
     Smoke(machine::Smoke),
+    /// List a store's checkpoints
+    Ls(read::Ls),
+    /// Describe one checkpoint
+    Show(read::Show),
+    /// Read a checkpoint, and check every byte
+    Verify(read::Verify),
+    /// Say what differs between two checkpoints
+    Diff(read::Diff),
+    /// Write a model's weights as safetensors
+    Export(read::Export),
+    /// Make an earlier checkpoint the head; this fences a running trainer
+    Rollback(manage::Rollback),
+    /// Keep a checkpoint whatever the rules say
+    Pin(manage::Pin),
+    /// Drop the checkpoints that no rule keeps
+    Prune(manage::Prune),
+    /// Print a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
@@ -53,6 +75,20 @@ impl Command {
         match self {
             Self::Doctor(doctor) => doctor.run(output),
             Self::Smoke(smoke) => smoke.run(output),
+            Self::Ls(ls) => ls.run(output),
+            Self::Show(show) => show.run(output),
+            Self::Verify(verify) => verify.run(output),
+            Self::Diff(diff) => diff.run(output),
+            Self::Export(export) => export.run(output),
+            Self::Rollback(rollback) => rollback.run(output),
+            Self::Pin(pin) => pin.run(output),
+            Self::Prune(prune) => prune.run(output),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "rekindle", &mut script);
+                let script = String::from_utf8_lossy(&script);
+                output.done(&serde_json::json!({ "script": script }), &script)
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
+use rekindle::checkpoint::{self, ErrorKind};
 use serde::Serialize;
 use serde_json::json;
 
@@ -37,11 +38,24 @@ impl Output {
         }
     }
 
+    /// [`show`](Self::show), for a command that checks nothing.
+    pub fn done(self, value: &impl Serialize, for_people: impl Display) -> Result<ExitCode> {
+        self.show(value, for_people.to_string().trim_end()).map(|()| ExitCode::SUCCESS)
+    }
+
     pub fn fail(self, error: &anyhow::Error) -> ExitCode {
         eprintln!("error: {error:#}");
         if self.json {
             let _ = self.show(&json!({ "ok": false, "error": format!("{error:#}") }), "");
         }
-        ExitCode::FAILURE
+        match error.downcast_ref().map(checkpoint::Error::kind) {
+            Some(ErrorKind::Corrupt | ErrorKind::Incomplete) => verdict(false),
+            _ => ExitCode::FAILURE,
+        }
     }
+}
+
+/// The exit code of a check.
+pub fn verdict(has_passed: bool) -> ExitCode {
+    ExitCode::from(if has_passed { 0 } else { 2 })
 }

@@ -11,7 +11,7 @@ pub use rekindle_train as train;
 
 /// What a training loop usually needs: `use rekindle::prelude::*`.
 pub mod prelude {
-    pub use rekindle_checkpoint::{Checkpointer, Keep, SaveOptions, Store};
+    pub use rekindle_checkpoint::{Checkpointer, Keep, Pick, SaveOptions, Store};
     pub use rekindle_runtime::{StopSignal, select_device};
     pub use rekindle_state::{
         Components, RestoreOptions, Rng, Settings, Stateful, Value, fingerprint,

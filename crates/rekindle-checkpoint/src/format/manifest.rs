@@ -182,6 +182,15 @@ impl Manifest {
 }
 
 impl Tensor {
+    pub fn size(&self) -> u64 {
+        self.slices.iter().map(|slice| slice.size as u64).sum()
+    }
+
+    /// Two that are sliced differently may still be equal.
+    pub fn is_known_to_equal(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape, self.content()) == (other.dtype, &other.shape, other.content())
+    }
+
     /// Equal for two tensors that have the same bytes and are sliced alike.
     pub fn content(&self) -> Hash {
         Hash::of_hashes(self.slices.iter().flat_map(|slice| &slice.chunks))

@@ -100,6 +100,9 @@ impl Kind {
 }
 
 impl Record {
+    /// It leaves the next number free of overflow.
+    pub const LAST_SEQ: u64 = u64::MAX / 2;
+
     pub fn name(seq: u64) -> String {
         format!("{seq:020}.json")
     }
@@ -111,8 +114,7 @@ impl Record {
     /// The reverse of [`name`](Self::name).
     pub fn seq_of(name: &str) -> Option<u64> {
         let seq = name.strip_suffix(".json")?.parse().ok()?;
-        // The upper bound leaves the next number free of overflow.
-        ((1..u64::MAX / 2).contains(&seq) && Self::name(seq) == name).then_some(seq)
+        ((1..=Self::LAST_SEQ).contains(&seq) && Self::name(seq) == name).then_some(seq)
     }
 
     pub fn seal(&self) -> Result<Vec<u8>> {

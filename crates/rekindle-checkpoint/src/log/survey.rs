@@ -105,6 +105,11 @@ pub fn last_record(storage: &Storage) -> Result<Option<Record>> {
     Survey::take(storage)?.last_record(storage)
 }
 
+/// The history, for a reader.
+pub fn history(storage: &Storage) -> Result<History> {
+    replay(storage, last_record(storage)?)
+}
+
 /// Rebuilds the list of retained checkpoints as of `last`.
 pub fn replay(storage: &Storage, last: Option<Record>) -> Result<History> {
     let mut history = History::default();

@@ -13,6 +13,7 @@ use std::{
 };
 
 pub use capture::{Blob, Capture};
+pub use finite::all_finite;
 use rekindle_state::Role;
 
 use crate::{
@@ -23,12 +24,13 @@ use crate::{
         shard,
     },
     progress::Meter,
+    runs::runs,
     storage::Storage,
     threads,
 };
 
 /// Small enough to spread over threads and to send again, large enough to keep files few.
-const SHARD_SIZE: usize = 256 << 20;
+const SHARD_SIZE: u64 = 256 << 20;
 const SHARD_TENSORS: usize = 8192;
 
 /// What a save may do.
@@ -106,16 +108,8 @@ fn lay_out(id: Id, capture: &Capture, blobs: Vec<usize>) -> Vec<Shard> {
     for ((component, _), mut group) in groups {
         // Widest first aligns each tensor to its element.
         group.sort_by_key(|index| Reverse(capture.blobs[*index].dtype.size_in_bytes()));
-        let (mut size, mut count) = (0, 0);
-        let fits = |previous: &usize, next: &usize| {
-            (size, count) = (size + capture.blobs[*previous].size, count + 1);
-            let fits = size + capture.blobs[*next].size <= SHARD_SIZE && count < SHARD_TENSORS;
-            if !fits {
-                (size, count) = (0, 0);
-            }
-            fits
-        };
-        for blobs in group.chunk_by(fits) {
+        let by_size = runs(&group, SHARD_SIZE, |index| capture.blobs[*index].size as u64);
+        for blobs in by_size.into_iter().flat_map(|run| run.chunks(SHARD_TENSORS)) {
             let key = id.key(&shard::name(component, 0, shards.len()));
             shards.push(Shard { key, blobs: blobs.to_vec() });
         }

@@ -2,10 +2,14 @@
 //!
 //! Keys are relative to the store's base, with `/` between segments.
 
+#[cfg(any(feature = "aws", feature = "azure", feature = "gcp"))]
+mod cloud;
 mod local;
 mod location;
 mod multipart;
 mod object;
+mod parts;
+mod requests;
 
 use std::{
     fmt,
@@ -14,6 +18,7 @@ use std::{
     sync::Arc,
 };
 
+pub use location::base_path;
 pub use object::ObjectBackend;
 
 use crate::{

@@ -12,9 +12,8 @@ use tokio::{sync::Semaphore, task::JoinHandle};
 
 use super::{
     Producer,
-    object::{block_on, runtime, wait},
+    requests::{Requests, block_on, runtime, wait},
 };
-use crate::Error;
 
 /// S3 wants 5 MiB or more, and each part has to arrive within one request's timeout.
 pub const PART_SIZE: u64 = 8 << 20;
@@ -22,19 +21,17 @@ pub const PART_SIZE: u64 = 8 << 20;
 pub const PARTS_IN_FLIGHT: usize = 8;
 const MAX_PARTS: u64 = 10_000;
 
-type Explain<'a> = &'a dyn Fn(object_store::Error) -> io::Error;
-
 /// Completes `upload` with the `size` bytes of `produce`, or aborts it.
 pub fn upload(
     upload: Box<dyn MultipartUpload>,
     size: u64,
     slots: &Arc<Semaphore>,
-    explain: Explain<'_>,
+    requests: &Requests,
     produce: Producer<'_>,
 ) -> io::Result<()> {
     let part_size = part_size(size) as usize;
     let mut parts =
-        Parts { upload, part_size, filling: Vec::new(), sent: VecDeque::new(), slots, explain };
+        Parts { upload, part_size, filling: Vec::new(), sent: VecDeque::new(), slots, requests };
     let sent = produce(&mut parts).and_then(|()| parts.send_last());
     let Parts { mut upload, sent: unfinished, .. } = parts;
     let is_whole = sent.is_ok();
@@ -51,13 +48,7 @@ pub fn upload(
         }
         completed
     })?;
-    sent.and(completed.map_err(explain)).map_err(|error| match error.kind() {
-        // The server has forgotten the upload, so the remedy is to start it again.
-        io::ErrorKind::NotFound if !error.get_ref().is_some_and(|inner| inner.is::<Error>()) => {
-            io::Error::other(error)
-        }
-        _ => error,
-    })
+    sent.and(completed.map_err(|error| requests.explain(&error)))
 }
 
 fn part_size(object_size: u64) -> u64 {
@@ -70,7 +61,7 @@ struct Parts<'a> {
     filling: Vec<u8>,
     sent: VecDeque<JoinHandle<object_store::Result<()>>>,
     slots: &'a Arc<Semaphore>,
-    explain: Explain<'a>,
+    requests: &'a Requests,
 }
 
 impl Parts<'_> {
@@ -100,7 +91,7 @@ impl Parts<'_> {
         condition: fn(&mut JoinHandle<object_store::Result<()>>) -> bool,
     ) -> io::Result<()> {
         while let Some(part) = self.sent.pop_front_if(condition) {
-            block_on(part)?.map_err(self.explain)?;
+            block_on(part)?.map_err(|error| self.requests.explain(&error))?;
         }
         Ok(())
     }

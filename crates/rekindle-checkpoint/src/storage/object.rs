@@ -5,97 +5,86 @@ use std::{
     io::{self, ErrorKind, Read},
     ops::Range,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
-    thread,
-    time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes};
 use futures::TryStreamExt;
 use object_store::{
-    Attribute, Attributes, GetOptions, ObjectStore, ObjectStoreExt, PutMode, PutOptions, path::Path,
+    Attribute, Attributes, GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, PutMode,
+    PutOptions, multipart::MultipartStore, path::Path,
 };
-use tokio::{runtime::Runtime, sync::Semaphore};
+use tokio::sync::Semaphore;
 
-use super::{Backend, Producer, Profile, multipart};
-use crate::{Error, threads};
+use super::{
+    Backend, Producer, Profile, multipart,
+    parts::NumberedParts,
+    requests::{Requests, may_pass, wait},
+};
+use crate::Error;
 
-/// `object_store` retries most failures by itself. These tries are for those that it does not: a
-/// cut listing, a 409, an upload that the server has forgotten.
-const TRIES: u32 = 5;
-/// A failure that took this long has been retried enough already.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How often a shard is sent from its start, as when the server has forgotten the upload.
+const UPLOADS: usize = 4;
 
 pub struct ObjectBackend {
     store: Arc<dyn ObjectStore>,
+    /// The same store, if it lets a part be sent again.
+    numbered: Option<Arc<dyn MultipartStore>>,
     base: Path,
-    /// Text that must not appear in an error, though a server may echo it.
-    secrets: Vec<String>,
+    requests: Arc<Requests>,
     takes_content_types: AtomicBool,
     parts_in_flight: Arc<Semaphore>,
 }
 
 impl ObjectBackend {
-    pub fn new(store: Arc<dyn ObjectStore>, base: Path, secrets: Vec<String>) -> Self {
-        let parts_in_flight = Arc::new(Semaphore::new(multipart::PARTS_IN_FLIGHT));
-        Self { store, base, secrets, takes_content_types: true.into(), parts_in_flight }
+    pub fn new(store: Arc<dyn ObjectStore>, base: Path) -> Self {
+        Self {
+            store,
+            numbered: None,
+            base,
+            requests: Arc::default(),
+            takes_content_types: true.into(),
+            parts_in_flight: Arc::new(Semaphore::new(multipart::PARTS_IN_FLIGHT)),
+        }
+    }
+
+    #[cfg(any(feature = "aws", feature = "azure", feature = "gcp"))]
+    pub fn cloud(store: impl ObjectStore + MultipartStore, base: Path, requests: Requests) -> Self {
+        let store = Arc::new(store);
+        Self { numbered: Some(store.clone()), requests: requests.into(), ..Self::new(store, base) }
     }
 
     fn path(&self, key: &str) -> Path {
-        self.base
-            .parts()
-            .chain(key.split('/').filter(|part| !part.is_empty()).map(Into::into))
-            .collect()
+        let parts = key.split('/').filter(|part| !part.is_empty());
+        self.base.parts().chain(parts.map(Into::into)).collect()
     }
 
-    fn call<T: Send + 'static, F>(
+    fn once<T: Send + 'static>(
+        &self,
+        request: impl Future<Output = object_store::Result<T>> + Send + 'static,
+    ) -> io::Result<T> {
+        wait(request)?.map_err(|error| self.requests.explain(&error))
+    }
+
+    fn retry<T: Send + 'static, F>(
         &self,
         key: &str,
-        request: impl FnOnce(Arc<dyn ObjectStore>, Path) -> F,
+        request: impl Fn(Arc<dyn ObjectStore>, Path) -> F + Send + Sync + 'static,
     ) -> io::Result<T>
     where
-        F: Future<Output = object_store::Result<T>> + Send + 'static,
+        F: Future<Output = object_store::Result<T>> + Send,
     {
-        wait(request(self.store.clone(), self.path(key)))?.map_err(|error| self.explain(&error))
-    }
-
-    fn explain(&self, error: &object_store::Error) -> io::Error {
-        use object_store::Error as Object;
-        let mut text = error.to_string();
-        // Listings report every status as a generic error.
-        let has = |status: &str| text.contains(&format!("status code: {status}"));
-        let kind = match error {
-            Object::NotFound { .. } => ErrorKind::NotFound,
-            Object::AlreadyExists { .. } | Object::Precondition { .. } => ErrorKind::AlreadyExists,
-            Object::PermissionDenied { .. } | Object::Unauthenticated { .. } => {
-                ErrorKind::PermissionDenied
-            }
-            Object::NotImplemented { .. } | Object::NotSupported { .. } => ErrorKind::Unsupported,
-            _ if has("401") || has("403") => ErrorKind::PermissionDenied,
-            _ if has("404") => ErrorKind::NotFound,
-            _ if has("507") => ErrorKind::StorageFull,
-            _ => ErrorKind::Other,
-        };
-        let causes = std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
-        if let Some(root) =
-            causes.last().map(ToString::to_string).filter(|root| !text.contains(root))
-        {
-            text = format!("{text} ({root})");
-        }
-        let text = self.secrets.iter().fold(text, |text, secret| text.replace(secret, "[hidden]"));
-        io::Error::new(kind, text.split_whitespace().collect::<Vec<_>>().join(" "))
+        let (requests, store, path) = (self.requests.clone(), self.store.clone(), self.path(key));
+        self.once(async move { requests.retry(|| request(store.clone(), path.clone())).await })
     }
 
     /// Writes with a content type, or without if the store has none.
     fn typed<T>(&self, key: &str, write: impl Fn(Attributes) -> io::Result<T>) -> io::Result<T> {
         if self.takes_content_types.load(Ordering::Relaxed) {
-            let kind = if key.ends_with(".json") {
-                "application/json"
-            } else {
-                "application/octet-stream"
-            };
+            let is_json = key.ends_with(".json");
+            let kind = if is_json { "application/json" } else { "application/octet-stream" };
             match write(Attributes::from_iter([(Attribute::ContentType, kind)])) {
                 Err(error) if error.kind() == ErrorKind::Unsupported => {
                     self.takes_content_types.store(false, Ordering::Relaxed);
@@ -106,24 +95,27 @@ impl ObjectBackend {
         write(Attributes::new())
     }
 
-    fn put(&self, key: &str, bytes: &Bytes, mode: &PutMode) -> io::Result<()> {
+    fn overwrite(&self, key: &str, bytes: &Bytes) -> io::Result<()> {
         self.typed(key, |attributes| {
-            let options = PutOptions { mode: mode.clone(), attributes, ..Default::default() };
-            let payload = bytes.clone().into();
-            self.call(key, async |store, path| {
-                store.put_opts(&path, payload, options).await.map(drop)
+            let bytes = bytes.clone();
+            self.retry(key, move |store, path| {
+                let (payload, options) = (bytes.clone().into(), attributes.clone().into());
+                async move { store.put_opts(&path, payload, options).await.map(drop) }
             })
         })
     }
 
-    fn upload_in_parts(&self, key: &str, size: u64, produce: Producer<'_>) -> io::Result<()> {
-        let upload = self.typed(key, |attributes| {
-            self.call(key, async |store, path| {
-                store.put_multipart_opts(&path, attributes.into()).await
-            })
-        })?;
-        let explain = |error: object_store::Error| self.explain(&error);
-        multipart::upload(upload, size, &self.parts_in_flight, &explain, produce)
+    fn start_upload(&self, key: &str) -> io::Result<Box<dyn MultipartUpload>> {
+        self.typed(key, |attributes| match self.numbered.clone() {
+            Some(store) => {
+                let requests = self.requests.clone();
+                self.once(NumberedParts::start(store, self.path(key), attributes, requests))
+            }
+            None => self.retry(key, move |store, path| {
+                let options = attributes.clone().into();
+                async move { store.put_multipart_opts(&path, options).await }
+            }),
+        })
     }
 }
 
@@ -133,21 +125,9 @@ impl Backend for ObjectBackend {
     }
 
     fn list(&self, directory: &str, after: Option<&str>) -> io::Result<Vec<String>> {
-        let list = || {
-            let offset = after.map(|name| self.path(&format!("{directory}/{name}")));
-            self.call(directory, async |store, path| match offset {
-                Some(offset) => {
-                    let objects = store.list_with_offset(Some(&path), &offset);
-                    objects.map_ok(|object| object.location).try_collect().await
-                }
-                None => {
-                    let listing = store.list_with_delimiter(Some(&path)).await?;
-                    let objects = listing.objects.into_iter().map(|object| object.location);
-                    Ok(objects.chain(listing.common_prefixes).collect::<Vec<_>>())
-                }
-            })
-        };
-        let paths = retry(list).map_err(|error| match error.kind() {
+        let offset = after.map(|name| self.path(&format!("{directory}/{name}")));
+        let listed = self.retry(directory, move |store, path| list(store, path, offset.clone()));
+        let paths = listed.map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
                 io::Error::new(error.kind(), format!("the bucket does not exist ({error})"))
             }
@@ -159,97 +139,81 @@ impl Backend for ObjectBackend {
     }
 
     fn size(&self, key: &str) -> io::Result<u64> {
-        retry(|| self.call(key, async |store, path| Ok(store.head(&path).await?.size)))
+        self.retry(key, |store, path| async move { Ok(store.head(&path).await?.size) })
     }
 
     fn get(&self, key: &str, limit: u64) -> io::Result<Vec<u8>> {
-        let get = async move |store: Arc<dyn ObjectStore>, path| {
+        let bytes = self.retry(key, move |store, path| async move {
             let object = store.get(&path).await?;
             if object.meta.size > limit { Ok(None) } else { object.bytes().await.map(Some) }
-        };
-        let bytes = retry(|| self.call(key, |store, path| async move { get(store, path).await }))?;
+        })?;
         bytes.map(Vec::from).ok_or_else(|| ErrorKind::FileTooLarge.into())
     }
 
     fn read(&self, key: &str, range: Range<u64>) -> io::Result<Box<dyn Read>> {
-        let read = || {
+        let pieces = self.retry(key, move |store, path| {
             let options = GetOptions { range: Some(range.clone().into()), ..Default::default() };
-            self.call(key, async |store, path| {
-                store.get_opts(&path, options).await?.into_stream().try_collect().await
-            })
-        };
-        Ok(Box::new(Received(retry(read)?)))
+            async move { store.get_opts(&path, options).await?.into_stream().try_collect().await }
+        })?;
+        Ok(Box::new(Received(pieces)))
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
-        self.put(key, &Bytes::copy_from_slice(bytes), &PutMode::Create)
+        self.typed(key, |attributes| {
+            let options = PutOptions { mode: PutMode::Create, attributes, ..Default::default() };
+            let (store, path, payload) =
+                (self.store.clone(), self.path(key), bytes.to_vec().into());
+            self.once(async move { store.put_opts(&path, payload, options).await.map(drop) })
+        })
     }
 
     fn replace(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
-        let bytes = Bytes::copy_from_slice(bytes);
-        retry(|| self.put(key, &bytes, &PutMode::Overwrite))
+        self.overwrite(key, &Bytes::copy_from_slice(bytes))
     }
 
     fn upload(&self, key: &str, size: u64, produce: Producer<'_>) -> io::Result<()> {
         if size <= multipart::PART_SIZE {
             let mut bytes = Vec::with_capacity(size as usize);
             produce(&mut bytes)?;
-            let bytes = bytes.into();
-            return retry(|| self.put(key, &bytes, &PutMode::Overwrite));
+            return self.overwrite(key, &bytes.into());
         }
-        // A shard may rightly take longer than `PATIENCE`, so it always gets a second try.
-        match self.upload_in_parts(key, size, produce) {
-            Err(error) if may_pass(&error) => retry(|| self.upload_in_parts(key, size, produce)),
-            result => result,
+        let mut uploads = 0;
+        loop {
+            let (upload, slots) = (self.start_upload(key)?, &self.parts_in_flight);
+            let Err(error) = multipart::upload(upload, size, slots, &self.requests, produce) else {
+                return Ok(());
+            };
+            uploads += 1;
+            let is_producers = error.get_ref().is_some_and(|inner| inner.is::<Error>());
+            let is_forgotten = error.kind() == ErrorKind::NotFound;
+            // Numbered parts have had all the patience that there is.
+            let is_untried = self.numbered.is_none() && may_pass(error.kind());
+            if uploads == UPLOADS || is_producers || !(is_forgotten || is_untried) {
+                return Err(error);
+            }
         }
     }
 
     fn delete(&self, key: &str) -> io::Result<()> {
-        match retry(|| self.call(key, async |store, path| store.delete(&path).await)) {
+        match self.retry(key, |store, path| async move { store.delete(&path).await }) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             result => result,
         }
     }
 }
 
-/// The runtime that all requests run on, so that callers need none and may block their own.
-pub fn runtime() -> io::Result<&'static Runtime> {
-    static RUNTIME: OnceLock<io::Result<Runtime>> = OnceLock::new();
-    let start = || {
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        builder.worker_threads(threads::cores()).thread_name("rekindle-io").enable_all().build()
-    };
-    RUNTIME.get_or_init(start).as_ref().map_err(io::Error::other)
-}
-
-pub fn wait<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static) -> io::Result<T> {
-    Ok(block_on(runtime()?.spawn(future))?)
-}
-
-/// A tokio task that blocks here never yields, so it must not be held to its budget of polls.
-pub fn block_on<F: Future>(future: F) -> F::Output {
-    pollster::block_on(tokio::task::unconstrained(future))
-}
-
-/// Whether the same request might succeed later.
-fn may_pass(error: &io::Error) -> bool {
-    let is_ours = error.get_ref().is_some_and(|inner| inner.is::<Error>());
-    // A request without a condition gets `AlreadyExists` only from a 409.
-    !is_ours && matches!(error.kind(), ErrorKind::Other | ErrorKind::AlreadyExists)
-}
-
-fn retry<T>(mut request: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let started = Instant::now();
-    for tried in 1..TRIES {
-        match request() {
-            Err(error) if may_pass(&error) && started.elapsed() < PATIENCE => {
-                tracing::debug!("trying again: {error}");
-                thread::sleep(Duration::from_millis(1 << tried));
-            }
-            result => return result,
-        }
+async fn list(
+    store: Arc<dyn ObjectStore>,
+    directory: Path,
+    offset: Option<Path>,
+) -> object_store::Result<Vec<Path>> {
+    if let Some(offset) = offset {
+        let objects = store.list_with_offset(Some(&directory), &offset);
+        return objects.map_ok(|object| object.location).try_collect().await;
     }
-    request()
+    let listing = store.list_with_delimiter(Some(&directory)).await?;
+    let objects = listing.objects.into_iter().map(|object| object.location);
+    Ok(objects.chain(listing.common_prefixes).collect())
 }
 
 /// A response's body in the pieces that it came in, so that it is copied only once.

@@ -10,6 +10,8 @@ mod settings;
 pub use live::{Live, LiveComponent, LiveTensor, LiveValue};
 pub use plan::{Outline, Plan, StoredComponent, StoredTensor, Target};
 
+pub use settings::walk as compare;
+
 pub use crate::json::{Json, canonical, decode, encode};
 
 pub(crate) fn child_path(parent: &str, name: &str) -> String {

@@ -71,13 +71,31 @@ pub(super) fn check_restorable(live: &LiveTensor) -> Result<(), &'static str> {
 pub fn allocate(dtype: DType, dims: &[usize], device: &Device) -> Result<Tensor> {
     let size = checked_size(dtype, dims)
         .ok_or_else(|| Error::invalid(format_args!("shape {dims:?}"), "is too large"))?;
-    Ok(match dtype {
-        // candle has no `zeros` for the dtypes that it only carries.
-        DType::F4 | DType::F6E2M3 | DType::F6E3M2 | DType::F8E8M0 => {
-            Tensor::from_raw_buffer(&vec![0; size], dtype, dims, device)?
-        }
-        _ => Tensor::zeros(dims, dtype, device)?,
-    })
+    if is_opaque(dtype) {
+        return Ok(Tensor::from_raw_buffer(&vec![0; size], dtype, dims, device)?);
+    }
+    Ok(Tensor::zeros(dims, dtype, device)?)
+}
+
+/// Whether candle only carries this dtype, and cannot make, copy or compute with it.
+pub fn is_opaque(dtype: DType) -> bool {
+    matches!(dtype, DType::F4 | DType::F6E2M3 | DType::F6E3M2 | DType::F8E8M0)
+}
+
+/// `to_dtype`, which never returns from a cast of `F8E4M3` straight to `F64`.
+pub fn cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    let is_trap = (tensor.dtype(), dtype) == (DType::F8E4M3, DType::F64);
+    Ok(tensor.to_dtype(if is_trap { DType::F32 } else { dtype })?.to_dtype(dtype)?)
+}
+
+/// A hash of a tensor's bytes alone.
+pub fn hash(tensor: &Tensor) -> Result<u128> {
+    let mut hasher = twox_hash::XxHash3_128::new();
+    for_each_chunk::<Error>(tensor, 4 << 20, &mut Vec::new(), |chunk| {
+        hasher.write(chunk);
+        Ok(())
+    })?;
+    Ok(hasher.finish_128())
 }
 
 /// Waits for the GPU work that this thread has queued on the tensors' devices. candle has a

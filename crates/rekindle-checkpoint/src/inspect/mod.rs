@@ -1,0 +1,12 @@
+//! Ways to read a checkpoint that need no model.
+
+mod describe;
+mod diff;
+mod export;
+mod verify;
+
+pub use describe::{ComponentInfo, Description, SettingChange, TensorInfo};
+pub use diff::{Diff, TensorDiff, ValueDiff};
+pub use export::{ExportOptions, Exported};
+pub(crate) use verify::Verifier;
+pub use verify::{Damage, Verification};

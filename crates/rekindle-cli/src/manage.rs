@@ -1,0 +1,120 @@
+//! The commands that change a store's history.
+
+use std::{fmt::Write, process::ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use rekindle::checkpoint::Keep;
+use serde_json::json;
+
+use crate::{
+    location::{Access, CHECKPOINT, Location, STORE},
+    output::Output,
+    text::{self, count},
+};
+
+#[derive(Args)]
+pub struct Rollback {
+    /// A directory or URL; then @ and the step, label or id to go back to
+    store: Location,
+    /// Rebuild a damaged or cut log from the checkpoints that are there; without @, the newest
+    /// sound one becomes the head
+    #[arg(long)]
+    repair: bool,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Rollback {
+    pub fn run(self, output: Output) -> Result<ExitCode> {
+        ensure!(
+            self.repair || self.store.pick.is_some(),
+            "say where to go back to, as in `rekindle rollback STORE@STEP`; `rekindle ls` lists the steps"
+        );
+        let store = self.access.open(&self.store)?;
+        eprintln!("This will fence any trainer that is running on {store}: its next save fails.");
+        let mut text = String::new();
+        let (head, value) = if self.repair {
+            let repaired = store.repair(self.store.pick())?;
+            repaired.damage.iter().try_for_each(|d| writeln!(text, "DAMAGED  {}", d.message))?;
+            write!(text, "{}", text::history(&repaired.checkpoints, Some(&repaired.head)))?;
+            (repaired.head.clone(), json!(repaired))
+        } else {
+            let head = store.rollback(self.store.pick())?;
+            (head.clone(), json!({ "head": head }))
+        };
+        write!(text, "The head is now step {} ({}). Nothing was deleted.", head.step, head.id)?;
+        output.done(&value, text)
+    }
+}
+
+#[derive(Args)]
+pub struct Pin {
+    #[arg(help = CHECKPOINT)]
+    store: Location,
+    /// Remove the pin
+    #[arg(long)]
+    undo: bool,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Pin {
+    pub fn run(self, output: Output) -> Result<ExitCode> {
+        let (store, pick) = (self.access.open(&self.store)?, self.store.pick());
+        let (verb, info) =
+            if self.undo { ("Unpinned", store.unpin(pick)?) } else { ("Pinned", store.pin(pick)?) };
+        output.done(&info, format_args!("{verb} step {} ({}).", info.step, info.id))
+    }
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "A checkpoint stays if any rule keeps it, and so do the head and pinned ones. \
+                        With no rule, all stay, and only files that none of them needs are deleted."
+)]
+pub struct Prune {
+    #[arg(help = STORE)]
+    store: Location,
+    /// Keep the last N
+    #[arg(long, value_name = "N")]
+    keep_last: Option<usize>,
+    /// Keep the first at or after each multiple of this step
+    #[arg(long, value_name = "STEPS")]
+    keep_every: Option<u64>,
+    /// Keep the N with the lowest value of a metric; may be repeated
+    #[arg(long, value_name = "N:METRIC", value_parser = best)]
+    keep_lowest: Vec<(usize, String)>,
+    /// Keep the N with the highest value of a metric; may be repeated
+    #[arg(long, value_name = "N:METRIC", value_parser = best)]
+    keep_highest: Vec<(usize, String)>,
+    /// Say what would be dropped, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Prune {
+    pub fn run(self, output: Output) -> Result<ExitCode> {
+        let mut keep = Vec::from_iter(self.keep_last.map(Keep::Last));
+        keep.extend(self.keep_every.map(Keep::EverySteps));
+        keep.extend(self.keep_lowest.into_iter().map(|(n, metric)| Keep::Lowest(n, metric)));
+        keep.extend(self.keep_highest.into_iter().map(|(n, metric)| Keep::Highest(n, metric)));
+        let store = self.access.open(self.store.whole()?)?;
+        let (verb, dropped) = match self.dry_run {
+            true => ("Would drop", store.would_prune(&keep)?),
+            false => ("Dropped", store.prune(&keep)?),
+        };
+        let (table, number) = (text::history(&dropped, None), count(dropped.len(), "checkpoint"));
+        let hint =
+            if keep.is_empty() { " To drop some, give a rule such as --keep-last 3." } else { "" };
+        let value = json!({ "dry_run": self.dry_run, "dropped": dropped });
+        output.done(&value, format_args!("{table}{verb} {number}.{hint}"))
+    }
+}
+
+fn best(text: &str) -> Result<(usize, String)> {
+    let parts = text.split_once(':').and_then(|(n, metric)| Some((n.parse().ok()?, metric.into())));
+    parts.context("expected N:METRIC, such as 2:loss")
+}

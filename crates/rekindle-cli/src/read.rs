@@ -1,0 +1,243 @@
+//! The commands that only read a store.
+
+use std::{fmt::Write, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{
+    Args,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use rekindle::{
+    candle_core::DType,
+    checkpoint::{Description, ExportOptions, TensorDiff, TensorInfo},
+};
+use serde_json::json;
+
+use crate::{
+    location::{Access, CHECKPOINT, Location, STORE},
+    output::{Output, verdict},
+    text::{self, Table, count},
+};
+
+#[derive(Args)]
+pub struct Ls {
+    #[arg(help = STORE)]
+    store: Location,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Ls {
+    pub fn run(self, output: Output) -> Result<ExitCode> {
+        let checkpoints = self.access.open(self.store.whole()?)?.list()?;
+        let head = checkpoints.last();
+        let value = json!({ "head": head.map(|head| &head.id), "checkpoints": checkpoints });
+        match head {
+            Some(_) => output.done(&value, text::history(&checkpoints, head)),
+            None => output.done(&value, "There are no checkpoints."),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Show {
+    #[arg(help = CHECKPOINT)]
+    store: Location,
+    /// List every tensor too
+    #[arg(long)]
+    tensors: bool,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Show {
+    pub fn run(self, output: Output) -> Result<ExitCode> {
+        let description = self.access.checkpoint(&self.store)?.describe();
+        let mut text = format!("{}\n{}", facts(&description), components(&description));
+        if self.tensors {
+            write!(text, "\n{}", tensors(&description))?;
+        }
+        output.done(&description, text)
+    }
+}
+
+fn facts(description: &Description) -> Table<2> {
+    let Description { info, experiment, run_id, versions, changed, .. } = description;
+    let versions = versions.iter().map(|(name, version)| format!("{name} {version}"));
+    let mark = |is_set| if is_set { "yes".into() } else { String::new() };
+    let facts = [
+        ("id", info.id.clone()),
+        ("experiment", experiment.clone()),
+        ("step", info.step.to_string()),
+        ("label", info.label.clone().unwrap_or_default()),
+        ("metrics", text::metrics(info)),
+        ("pinned", mark(info.pinned)),
+        ("damaged", mark(info.damaged)),
+        ("size", text::size(info.size)),
+        ("saved", format!("{:.0}, by run {run_id}", info.created)),
+        ("versions", Vec::from_iter(versions).join(", ")),
+    ];
+    let changed =
+        changed.iter().map(|c| ("changed", format!("{}: {} to {}", c.setting, c.from, c.to)));
+    let facts = facts.into_iter().chain(changed).filter(|(_, value)| !value.is_empty());
+    Table::new(["", ""], facts.map(|(name, value)| [name.into(), value]))
+}
+
+fn components(description: &Description) -> Table<5> {
+    let rows = description.components.iter().map(|(name, component)| {
+        let tensors = &component.tensors;
+        let shown = |text: String| if tensors.is_empty() { String::new() } else { text };
+        let json = component.settings.as_ref().or(component.value.as_ref());
+        [
+            name.clone(),
+            component.kind.clone().unwrap_or_default(),
+            shown(tensors.len().to_string()),
+            shown(text::size(tensors.values().map(|tensor| tensor.size).sum())),
+            json.map(ToString::to_string).unwrap_or_default(),
+        ]
+    });
+    Table::new(["COMPONENT", "KIND", "TENSORS", "SIZE", "SETTINGS OR VALUE"], rows)
+}
+
+fn tensors(description: &Description) -> Table<4> {
+    let rows = description.components.iter().flat_map(|(component, content)| {
+        content.tensors.iter().map(move |(name, tensor)| {
+            let role = format!("{:?}", tensor.role).to_lowercase();
+            [format!("{component}:{name}"), text::layout(tensor), role, text::size(tensor.size)]
+        })
+    });
+    Table::new(["TENSOR", "SHAPE", "ROLE", "SIZE"], rows)
+}
+
+#[derive(Args)]
+pub struct Verify {
+    #[arg(help = CHECKPOINT)]
+    store: Location,
+    /// Check every retained checkpoint
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Verify {
+    pub fn run(self, output: Output) -> Result<ExitCode> {
+        let found = match self.all {
+            true => self.access.open(self.store.whole()?)?.verify_all()?,
+            false => self.access.open(&self.store)?.verify(self.store.pick())?,
+        };
+        let damage_in = |id| found.damage.iter().filter(move |d| d.checkpoint.as_ref() == id);
+        let mut text = String::new();
+        damage_in(None).try_for_each(|damage| writeln!(text, "DAMAGED  {}", damage.message))?;
+        for info in &found.checkpoints {
+            let mut damage = damage_in(Some(&info.id)).peekable();
+            let word = if damage.peek().is_some() { "DAMAGED" } else { "ok" };
+            writeln!(
+                text,
+                "{word:<8} step {}, {} ({})",
+                info.step,
+                text::size(info.size),
+                info.id
+            )?;
+            damage.try_for_each(|damage| writeln!(text, "         {}", damage.message))?;
+        }
+        if found.damage.iter().any(|damage| damage.checkpoint.is_some()) {
+            text += "Put those files back from a copy. Or, if the head is damaged, go on from a \
+                     sound checkpoint with `rekindle rollback STORE@STEP`.";
+        }
+        let ok = found.damage.is_empty();
+        let value = json!({ "ok": ok, "checkpoints": found.checkpoints, "damage": found.damage });
+        output.show(&value, text.trim_end()).map(|()| verdict(ok))
+    }
+}
+
+#[derive(Args)]
+pub struct Diff {
+    #[arg(help = CHECKPOINT)]
+    a: Location,
+    /// Likewise; `@CHECKPOINT` alone is in the same store as A
+    b: Location,
+    /// Exit with 2 if they differ
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Diff {
+    pub fn run(mut self, output: Output) -> Result<ExitCode> {
+        if self.b.store.as_os_str().is_empty() {
+            self.b.store = self.a.store.clone();
+        }
+        let (a, b) = (self.access.checkpoint(&self.a)?, self.access.checkpoint(&self.b)?);
+        let diff = a.diff(&b)?;
+        let values = diff.values.iter().map(|v| [v.name.clone(), v.a.clone(), v.b.clone()]);
+        let tables = [
+            Table::new(["VALUE", "A", "B"], values).to_string(),
+            Table::new(
+                ["TENSOR", "SHAPE", "MAX CHANGE", "RELATIVE L2"],
+                diff.tensors.iter().map(tensor_row),
+            )
+            .to_string(),
+        ];
+        let mut text =
+            String::from_iter(tables.iter().filter(|t| !t.is_empty()).map(|t| format!("{t}\n")));
+        let (equal, total) = (diff.equal_tensors, diff.equal_tensors + diff.tensors.len());
+        match diff.is_empty() {
+            true => write!(text, "They hold the same state, with {}.", count(total, "tensor"))?,
+            false => write!(
+                text,
+                "They differ. The same in both: {equal} of {}.",
+                count(total, "tensor")
+            )?,
+        }
+        let mut value = json!(diff);
+        (value["a"], value["b"]) = (json!(a.info()), json!(b.info()));
+        value["equal"] = diff.is_empty().into();
+        output.show(&value, text).map(|()| verdict(diff.is_empty() || !self.check))
+    }
+}
+
+fn tensor_row(tensor: &TensorDiff) -> [String; 4] {
+    let layout = |side: &Option<TensorInfo>| side.as_ref().map_or("absent".into(), text::layout);
+    let (a, b) = (layout(&tensor.a), layout(&tensor.b));
+    let figure = |figure: Option<f64>| figure.map(|x| format!("{x:.2e}")).unwrap_or_default();
+    let shape = if a == b { a } else { format!("{a} to {b}") };
+    [tensor.name.clone(), shape, figure(tensor.max_abs), figure(tensor.relative_l2)]
+}
+
+#[derive(Args)]
+pub struct Export {
+    #[arg(help = CHECKPOINT)]
+    store: Location,
+    /// The file to write
+    #[arg(long, value_name = "FILE.safetensors")]
+    out: PathBuf,
+    /// The component whose tensors to write
+    #[arg(long, value_name = "NAME", default_value = rekindle::state::MODEL)]
+    component: String,
+    /// Cast floating-point tensors
+    #[arg(long, value_parser = PossibleValuesParser::new(["f16", "bf16", "f32", "f64"]).try_map(|name| name.parse::<DType>()))]
+    dtype: Option<DType>,
+    /// Past this size, such as 5GB, write shards and an index
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size::parse_size(text))]
+    max_shard_size: Option<u64>,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Export {
+    pub fn run(self, output: Output) -> Result<ExitCode> {
+        let options = ExportOptions::new().component(self.component);
+        let options = self.dtype.into_iter().fold(options, ExportOptions::dtype);
+        let options = self.max_shard_size.into_iter().fold(options, ExportOptions::max_shard_size);
+        let checkpoint = self.access.checkpoint(&self.store)?;
+        let exported = checkpoint.export(&self.out, &options)?;
+        let (tensors, step) = (count(exported.tensors, "tensor"), checkpoint.info().step);
+        let mut text = format!("Wrote {tensors} ({}) of step {step} to", text::size(exported.size));
+        exported.files.iter().try_for_each(|file| write!(text, "\n  {}", file.display()))?;
+        let mut value = serde_json::to_value(&exported)?;
+        value["checkpoint"] = json!(checkpoint.info());
+        output.done(&value, text)
+    }
+}
