@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{
     programs::{Run, cargo, command, prepend_path, script, target, tools},
-    smoke,
+    servers, smoke, torture,
 };
 
 pub fn run() -> Result<()> {
@@ -37,6 +37,12 @@ pub fn run() -> Result<()> {
         })?,
         None => eprintln!("== tests on the corpus: SKIPPED, since REKINDLE_CORPUS is not set"),
     }
+    with_tool("tests on MinIO and Azurite", "azurite", |_| {
+        servers::run_with_both(&mut cargo(
+            "test --workspace --tests -- --ignored minio azurite rclone",
+        ))
+    })?;
+    with_tool("torture", "minio", |_| torture::run(&torture::Args::SHORT))?;
     with_tool("NEON under qemu", "cross/bin/cargo", |_| neon())?;
     stage("smoke", || smoke::run(&smoke::Args::default()))?;
     // A workspace build unifies features, and so hides one that a crate forgot to ask for.

@@ -1,10 +1,13 @@
 //! The workspace's checks. They only start other programs, so this builds in seconds.
 
 mod bench;
+mod checks;
 mod ci;
 mod cuda;
 mod programs;
+mod servers;
 mod smoke;
+mod torture;
 mod trainer;
 
 use std::process::ExitCode;
@@ -19,6 +22,10 @@ enum Task {
     Smoke(smoke::Args),
     /// Everything that CI checks
     Ci,
+    /// Kill trainers, race them, break their network and fill their disk
+    Torture(torture::Args),
+    /// Run a command with MinIO and Azurite on loopback
+    Servers(servers::Args),
     /// Time rekindle and its peers in turn
     Bench(bench::Args),
     /// Make a folder that checks a GPU host which has no Rust and no network
@@ -39,6 +46,8 @@ impl Task {
         match self {
             Self::Smoke(args) => smoke::run(&args),
             Self::Ci => ci::run(),
+            Self::Torture(args) => torture::run(&args),
+            Self::Servers(args) => servers::run(&args),
             Self::Bench(args) => bench::run(&args),
             Self::GpuBundle(args) => cuda::bundle(&args),
             Self::Shadowing => cuda::shadowing(),

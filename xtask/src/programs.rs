@@ -6,7 +6,7 @@ use std::{
     ffi::OsString,
     fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -88,6 +88,21 @@ pub fn command(program: impl AsRef<Path>, words: &str) -> Command {
 
 pub fn cargo(words: &str) -> Command {
     command(env::var_os("CARGO").unwrap_or("cargo".into()), words)
+}
+
+/// The command and the examples. `cargo test --workspace` builds the same, so after it this is free.
+pub fn build_programs() -> Result<HashMap<String, PathBuf>> {
+    cargo("build --workspace --bins --examples").executables()
+}
+
+/// A process that is killed when this is dropped.
+pub struct Running(pub Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
 }
 
 pub trait Run {

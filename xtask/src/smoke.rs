@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::{
-    programs::{Run, cargo, command, target},
+    checks::Checks,
+    programs::{Run, build_programs, cargo, command, target},
     trainer::{TINY, Trainer, train_gpt},
 };
 
@@ -21,15 +22,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    // These are the targets that `cargo test --workspace` builds, so after it this costs nothing.
-    const BUILD: &str = "build --workspace --bins --examples";
     let required = [("cuda", args.require_cuda), ("metal", args.require_metal)];
     let required: Vec<_> = required
         .into_iter()
         .filter_map(|(name, is_required)| is_required.then_some(name))
         .collect();
     let mut checks = Checks::default();
-    let built = cargo(BUILD).executables()?;
+    let built = build_programs()?;
     resume(&mut checks, &built["train_gpt"])?;
     checks.run("i4", || Ok(((), command(&built["check_kernel"], "").read()?.trim().into())));
     checks.run("device", || {
@@ -55,8 +54,7 @@ pub fn run(args: &Args) -> Result<()> {
         let speed = report["matmul_smoke"]["gflops"].as_f64().unwrap_or_default();
         Ok(((), format!("right values on {}, at {speed:.0} GFLOP/s", names.join(", "))))
     });
-    ensure!(checks.failed == 0, "{} of the checks failed", checks.failed);
-    Ok(())
+    checks.conclude()
 }
 
 /// The report, if it has no failure.
@@ -71,24 +69,6 @@ fn diagnose(rekindle: &Path, subcommand: &str, required: &[&str]) -> Result<Valu
         report["failures"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     ensure!(output.status.success(), "{}", failures.join("; "));
     Ok(report)
-}
-
-#[derive(Default)]
-struct Checks {
-    failed: usize,
-}
-
-impl Checks {
-    /// `check` returns a result, and what to say of it.
-    fn run<T>(&mut self, name: &str, check: impl FnOnce() -> Result<(T, String)>) -> Option<T> {
-        let outcome = check();
-        match &outcome {
-            Ok((_, detail)) => println!("ok    {name:<8} {detail}"),
-            Err(error) => println!("FAIL  {name:<8} {error:#}"),
-        }
-        self.failed += usize::from(outcome.is_err());
-        outcome.ok().map(|(result, _)| result)
-    }
 }
 
 fn resume(checks: &mut Checks, program: &Path) -> Result<()> {

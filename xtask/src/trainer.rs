@@ -4,23 +4,25 @@ use std::{
     ffi::OsStr,
     io::{BufRead, BufReader, Lines},
     path::Path,
-    process::{Child, ChildStdout, Command, Stdio},
+    process::{ChildStdout, Command, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
+
+use crate::programs::{Running, command};
 
 /// A model so small that saves take more of the time than steps do.
 pub const TINY: &str = "--layers 1 --width 16 --context 8";
 
 pub fn train_gpt(program: &Path, store: impl AsRef<OsStr>, flags: &str) -> Command {
-    let mut command = crate::programs::command(program, flags);
+    let mut command = command(program, flags);
     command.arg("--store").arg(store).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
 /// A running trainer. It is killed when dropped.
 pub struct Trainer {
-    child: Child,
+    child: Running,
     lines: Lines<BufReader<ChildStdout>>,
     pub said: Said,
 }
@@ -38,7 +40,7 @@ impl Trainer {
     pub fn start(command: &mut Command) -> Result<Self> {
         let mut child = command.spawn().context("cannot start train_gpt")?;
         let lines = BufReader::new(child.stdout.take().context("no pipe to train_gpt")?).lines();
-        Ok(Self { child, lines, said: Said::default() })
+        Ok(Self { child: Running(child), lines, said: Said::default() })
     }
 
     /// Reads on until `count` saves have been reported, or the trainer ends.
@@ -60,30 +62,38 @@ impl Trainer {
         Ok(())
     }
 
-    /// Sends SIGKILL.
+    /// Sends SIGKILL. Ending before that is fine, but failing is not.
     pub fn kill(mut self) -> Result<Said> {
-        self.child.kill()?;
+        self.child.0.kill()?;
         self.await_saves(usize::MAX)?;
-        Ok(self.said.clone())
+        if self.child.0.wait()?.code().is_some() { self.finish() } else { Ok(self.said) }
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.child.0.try_wait(), Ok(None))
     }
 
     /// Waits for the end, which has to be a success.
     pub fn finish(&mut self) -> Result<Said> {
         self.await_saves(usize::MAX)?;
-        let errors = self.child.stderr.take().map(std::io::read_to_string).transpose()?;
-        let status = self.child.wait()?;
-        ensure!(
-            status.success(),
-            "train_gpt ended with {status}: {}",
-            errors.unwrap_or_default().trim()
-        );
+        let errors = self.child.0.stderr.take().map(std::io::read_to_string).transpose()?;
+        let (status, errors) = (self.child.0.wait()?, errors.unwrap_or_default());
+        ensure!(status.success(), "train_gpt ended with {status}: {}", errors.trim());
         Ok(self.said.clone())
+    }
+
+    /// Waits for the end, which has to be an error that mentions `cause`.
+    pub fn fail(&mut self, cause: &str) -> Result<()> {
+        let error =
+            self.finish().err().with_context(|| format!("it did not fail with {cause:?}"))?;
+        ensure!(error.to_string().contains(cause), "expected {cause:?}, but {error}");
+        Ok(())
     }
 }
 
-impl Drop for Trainer {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+impl Said {
+    /// The last step that it has said is in the store.
+    pub fn acknowledged(&self) -> Option<u64> {
+        self.saved.last().copied().or(self.resumed)
     }
 }

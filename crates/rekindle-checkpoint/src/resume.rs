@@ -15,7 +15,7 @@ use crate::{
     storage::Storage,
     store::chase,
     threads::Task,
-    writer::{other_experiment, require_epoch},
+    writer::{fenced, other_experiment, require_epoch},
 };
 
 /// What a run was resumed from.
@@ -59,6 +59,10 @@ impl Resume {
             };
             match stored.carry_out(plan, state).await {
                 Ok(report) => break (stored, report),
+                // Only a writer's commit can drop the head, and we had claimed the store.
+                Err(error) if error.kind() == ErrorKind::Expired && resume.skipped.is_empty() => {
+                    return Err(fenced(&resume.storage, log.history().last.epoch));
+                }
                 Err(error) => resume.skip(&stored.entry, error)?,
             }
             let (live, history) = (Live::of(state)?, log.history().clone());
@@ -108,7 +112,10 @@ impl Resume {
         })?;
         if head != head_of(log.history()) {
             self.skipped.clear();
-            fitting = self.choose(log.history(), live)?;
+            fitting = self.choose(log.history(), live).map_err(|error| match error.kind() {
+                ErrorKind::Expired => fenced(&self.storage, log.history().last.epoch),
+                _ => error,
+            })?;
         }
         Ok((log, fitting))
     }

@@ -202,15 +202,15 @@ impl Writer {
 }
 
 pub fn require_epoch(storage: &Storage, epoch: u64, history: &History) -> Result<()> {
-    if history.last.epoch == epoch {
-        return Ok(());
-    }
+    if history.last.epoch == epoch { Ok(()) } else { Err(fenced(storage, epoch)) }
+}
+
+pub fn fenced(storage: &Storage, epoch: u64) -> Error {
     let message = format_args!(
-        "another writer took over {storage} with log record {}, so this one (record {epoch}) can no \
-         longer save; stop this process, or give each run a store of its own",
-        history.last.epoch
+        "another writer took over {storage} after this one (log record {epoch}), which can no \
+         longer save; stop this process, or give each run a store of its own"
     );
-    Err(Error::new(ErrorKind::Fenced, message))
+    Error::new(ErrorKind::Fenced, message)
 }
 
 /// How a store's experiment differs from the caller's, if it does.

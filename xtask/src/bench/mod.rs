@@ -6,7 +6,7 @@ mod i4;
 use std::{
     cell::RefCell,
     io::{BufRead, BufReader, Write},
-    process::{Child, ChildStdout, Command, Stdio},
+    process::{ChildStdout, Command, Stdio},
     thread,
     time::Duration,
 };
@@ -14,6 +14,8 @@ use std::{
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde_json::{Value, json};
+
+use crate::programs::Running;
 
 /// Long enough for the last entrant's threads to stop spinning.
 const PAUSE: Duration = Duration::from_millis(60);
@@ -101,7 +103,7 @@ impl Bench<'_> {
 }
 
 /// It is killed when dropped.
-struct Worker(RefCell<(Child, BufReader<ChildStdout>)>);
+struct Worker(RefCell<(Running, BufReader<ChildStdout>)>);
 
 impl Worker {
     /// Waits for its first line, so that its setting up disturbs nobody's timing.
@@ -113,21 +115,13 @@ impl Worker {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut answers = BufReader::new(child.stdout.take().context("no pipe from the worker")?);
         answers.skip_until(b'\n')?;
-        Ok(Self(RefCell::new((child, answers))))
+        Ok(Self(RefCell::new((Running(child), answers))))
     }
 
     fn ask(&self, request: &str) -> Result<f64> {
         let (child, answers) = &mut *self.0.borrow_mut();
-        writeln!(child.stdin.as_mut().context("no pipe to the worker")?, "{request}")?;
+        writeln!(child.0.stdin.as_mut().context("no pipe to the worker")?, "{request}")?;
         let answer = answers.lines().next().context("the worker has ended")??;
         answer.parse().with_context(|| format!("the worker said {answer:?}"))
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        let (child, _) = self.0.get_mut();
-        let _ = child.kill();
-        let _ = child.wait();
     }
 }

@@ -1,9 +1,10 @@
 //! One suite, run unchanged on every kind of store.
 
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, LazyLock};
 
 use futures::TryStreamExt;
 use object_store::{ObjectStore, ObjectStoreExt, local::LocalFileSystem, memory::InMemory};
+use tokio::runtime::Runtime;
 
 use crate::support::*;
 
@@ -32,11 +33,38 @@ impl Place {
         Ok(Self { store: Store::from_object_store(objects.clone(), "/")?, objects, directory })
     }
 
+    #[cfg(feature = "aws")]
+    fn minio() -> Result<Self> {
+        let endpoint = loopback("AWS_ENDPOINT_URL")?;
+        let builder = object_store::aws::AmazonS3Builder::from_env().with_endpoint(endpoint);
+        Self::served("s3", builder.with_bucket_name("tests").with_allow_http(true).build()?)
+    }
+
+    #[cfg(feature = "azure")]
+    fn azurite() -> Result<Self> {
+        let builder = object_store::azure::MicrosoftAzureBuilder::new()
+            .with_endpoint(loopback("AZURE_STORAGE_ENDPOINT")?)
+            .with_account(std::env::var("AZURE_STORAGE_ACCOUNT")?)
+            .with_access_key(std::env::var("AZURE_STORAGE_KEY")?);
+        Self::served("az", builder.with_container_name("tests").with_allow_http(true).build()?)
+    }
+
+    #[cfg(any(feature = "aws", feature = "azure"))]
+    fn served(scheme: &str, bucket: impl ObjectStore) -> Result<Self> {
+        let base = format!("runs/é {:016x}", fastrand::u64(..));
+        let store = Store::open(format!("{scheme}://tests/{base}"))?;
+        let base = object_store::path::Path::parse(base)?;
+        let objects = Arc::new(object_store::prefix::PrefixStore::new(bucket, base));
+        Ok(Self { store, objects, directory: None })
+    }
+
     fn with_objects<T>(
         &self,
         use_them: impl AsyncFnOnce(&dyn ObjectStore) -> object_store::Result<T>,
     ) -> Result<T> {
-        Ok(tokio::runtime::Runtime::new()?.block_on(use_them(&*self.objects))?)
+        // A client's connections belong to the runtime that made them.
+        static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+        Ok(RUNTIME.block_on(use_them(&*self.objects))?)
     }
 
     fn keys(&self, prefix: &str) -> Result<Vec<String>> {
@@ -62,6 +90,14 @@ impl Place {
     fn delete(&self, key: &str) -> Result<()> {
         self.with_objects(async |objects| objects.delete(&key.into()).await)
     }
+}
+
+/// These tests must never reach a real cloud.
+#[cfg(any(feature = "aws", feature = "azure"))]
+fn loopback(variable: &str) -> Result<String> {
+    let endpoint = std::env::var(variable).unwrap_or_default();
+    anyhow::ensure!(endpoint.starts_with("http://127.0.0.1:"), "run this by `cargo xtask servers`");
+    Ok(endpoint)
 }
 
 fn an_empty_store_is_a_fresh_start_and_reading_it_writes_nothing(place: &Place) -> Result<()> {
@@ -179,16 +215,52 @@ fn a_cut_log_is_neither_resumed_nor_swept(place: &Place) -> Result<()> {
     Ok(())
 }
 
+fn pins_and_prunes_let_a_writer_go_on_and_a_rollback_fences_it(place: &Place) -> Result<()> {
+    let (store, mut run) = (&place.store, start(writer(&place.store).keep_last(2)));
+    run.save(&Model::at(1))?;
+    store.pin(&Pick::Head)?;
+    (2..5).try_for_each(|step| run.save(&Model::at(step)).map(drop))?;
+    assert_eq!(steps(store.list()?), [1, 3, 4]);
+    assert_eq!(steps(store.prune(&[Keep::Last(1)])?), [3]);
+    assert!(!place.keys("checkpoints")?.iter().any(|key| key.contains("step-00000003")));
+    run.save(&Model::at(5))?;
+
+    store.rollback(&Pick::Step(1))?;
+    fails(run.save(&Model::at(6)), ErrorKind::Fenced, "another writer");
+    assert_eq!((steps(store.list()?), head_step(store)?), (vec![4, 5, 1], Some(1)));
+    assert_eq!(store.verify_all()?.damage, []);
+    Ok(())
+}
+
+fn a_damaged_log_is_reported_and_repaired(place: &Place) -> Result<()> {
+    save_steps(&place.store, [1, 2]);
+    let last = place.keys("log")?.pop().unwrap();
+    place.put(&last, "{}".into())?;
+    assert!(place.store.verify_all()?.damage[0].message.contains(&last));
+    assert_eq!(steps(place.store.repair(&Pick::Head)?.checkpoints), [1, 2]);
+    save_steps(&place.store, [3]);
+    assert_eq!(
+        (steps(place.store.list()?), place.store.verify_all()?.damage),
+        (vec![1, 2, 3], vec![])
+    );
+    Ok(())
+}
+
 macro_rules! on_every_store {
     ($($test:ident)*) => {
-        on_every_store!(@store memory: $($test)*);
-        on_every_store!(@store directory: $($test)*);
-        on_every_store!(@store local_file_system: $($test)*);
+        on_every_store!(@store memory #[cfg(test)]: $($test)*);
+        on_every_store!(@store directory #[cfg(test)]: $($test)*);
+        on_every_store!(@store local_file_system #[cfg(test)]: $($test)*);
+        #[cfg(feature = "aws")]
+        on_every_store!(@store minio #[ignore = "needs `cargo xtask servers`"]: $($test)*);
+        #[cfg(feature = "azure")]
+        on_every_store!(@store azurite #[ignore = "needs `cargo xtask servers`"]: $($test)*);
     };
-    (@store $store:ident: $($test:ident)*) => {
+    (@store $store:ident #[$attribute:meta]: $($test:ident)*) => {
         mod $store {
             $(
                 #[test]
+                #[$attribute]
                 fn $test() -> anyhow::Result<()> {
                     super::$test(&super::Place::$store()?)
                 }
@@ -207,4 +279,6 @@ on_every_store! {
     a_reader_whose_checkpoint_is_dropped_is_told_so
     damage_is_an_error_that_names_the_file
     a_cut_log_is_neither_resumed_nor_swept
+    pins_and_prunes_let_a_writer_go_on_and_a_rollback_fences_it
+    a_damaged_log_is_reported_and_repaired
 }

@@ -1,8 +1,11 @@
 //! The command, run as its users run it.
 #![cfg(target_os = "linux")]
 
+#[cfg(all(feature = "aws", feature = "azure", feature = "gcp"))]
+mod clouds;
 mod doctor;
 mod machine;
+mod stores;
 mod toolchain;
 
 use std::process::{Command, Output};

@@ -47,6 +47,9 @@ struct Args {
     /// How many bytes the model sees at once
     #[arg(long, value_name = "N", default_value_t = 48)]
     context: usize,
+    /// Leave the parameters whose names start with this as they are, such as `positions`
+    #[arg(long, value_name = "PREFIX")]
+    freeze: Option<String>,
 }
 
 /// What a resume has to agree on.
@@ -78,6 +81,9 @@ fn train(args: &Args) -> Result<ExitCode> {
 
     let device = select_device()?;
     let (params, rng) = (Params::seeded(seed, &device), Rng::seeded(seed));
+    if let Some(prefix) = args.freeze.clone() {
+        params.freeze(move |name| name.starts_with(&prefix));
+    }
     let model = Gpt::new(&config.model, params.builder(), rng.stream("dropout"))?;
     let optimizer = AdamW::new(&params, AdamConfig::new(1e-2).betas(0.9, 0.99))?;
     let mut state = TrainingState::new(params, optimizer, rng)

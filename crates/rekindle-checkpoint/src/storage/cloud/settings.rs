@@ -106,8 +106,14 @@ impl<K: Key> Settings<K> {
                 && !name.ends_with("_file")
                 && !name.ends_with("_enabled")
         };
-        let secrets =
-            self.0.iter().filter(|(key, value)| is_secret(key.as_ref()) && !value.is_empty());
-        secrets.map(|(_, value)| value.clone()).collect()
+        let values =
+            self.0.iter().filter(|(key, _)| is_secret(key.as_ref())).map(|(_, value)| value);
+        // An Azure token is a query, which may be sent in another order. Its `sig` is what counts.
+        let signature = |value: &str| {
+            value.split(['&', '?']).find(|pair| pair.starts_with("sig=")).map(String::from)
+        };
+        let secrets = values.flat_map(|value| [Some(value.clone()), signature(value)]).flatten();
+        // Hiding a word as short as `key` would only garble the message.
+        secrets.filter(|secret| secret.len() >= 6).collect()
     }
 }

@@ -126,6 +126,10 @@ pub fn head_step(store: &Store) -> rekindle_checkpoint::Result<Option<u64>> {
     store.latest()?.map(|head| head.restore(&mut model).map(|_| model.whole_step())).transpose()
 }
 
+pub fn steps(checkpoints: Vec<CheckpointInfo>) -> Vec<u64> {
+    checkpoints.iter().map(|info| info.step).collect()
+}
+
 pub fn values(tensor: &Tensor) -> Vec<f32> {
     tensor.flatten_all().unwrap().to_dtype(DType::F32).unwrap().to_vec1().unwrap()
 }
