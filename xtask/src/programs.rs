@@ -43,6 +43,11 @@ pub struct Python {
 
 impl Python {
     pub const ONNX: Self = Self { name: "onnx", conda: "", pip: "onnxruntime onnx numpy" };
+    pub const TORCH: Self = Self {
+        name: "torch",
+        conda: "pytorch-cpu numpy",
+        pip: "safetensors orbax-checkpoint boto3 s3fs transformers triton tritonparse xxhash",
+    };
 
     /// Installs it, unless it is there, and returns the interpreter.
     pub fn install(&self) -> Result<PathBuf> {

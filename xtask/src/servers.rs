@@ -86,19 +86,18 @@ impl Minio {
         self.curl("", &format!("/{key}"))
     }
 
-    /// The keys that start with `prefix`, in order.
-    pub fn keys(&self, prefix: &str) -> Result<Vec<String>> {
-        let mut keys: Vec<String> = Vec::new();
+    /// The key and size of each object under `prefix`.
+    pub fn objects(&self, prefix: &str) -> Result<Vec<(String, u64)>> {
+        let field = |xml: &str, tag| Some(xml.split_once(tag)?.1.split_once('<')?.0.to_owned());
+        let object = |xml: &str| Some((field(xml, "<Key>")?, field(xml, "<Size>")?.parse().ok()?));
+        let mut objects: Vec<(String, u64)> = Vec::new();
         loop {
-            let [prefix, after] = [prefix, keys.last().map_or(prefix, String::as_str)]
-                .map(|key| key.replace('/', "%2F"));
-            let page =
-                self.curl("", &format!("?list-type=2&prefix={prefix}&start-after={after}"))?;
-            keys.extend(
-                page.split("<Key>").skip(1).filter_map(|rest| Some(rest.split_once('<')?.0.into())),
-            );
+            let after = objects.last().map_or(prefix, |(key, _)| key);
+            let query = format!("?list-type=2&prefix={prefix}&start-after={after}");
+            let page = self.curl("", &query.replace('/', "%2F"))?;
+            objects.extend(page.split("<Contents>").filter_map(object));
             if !page.contains("<IsTruncated>true") {
-                return Ok(keys);
+                return Ok(objects);
             }
         }
     }

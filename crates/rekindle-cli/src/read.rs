@@ -9,7 +9,7 @@ use clap::{
 };
 use rekindle::{
     candle_core::DType,
-    checkpoint::{Description, ExportOptions, TensorDiff, TensorInfo},
+    checkpoint::{Description, ExportOptions, TensorDiff, TensorInfo, ValueDiff},
 };
 use serde_json::json;
 
@@ -171,7 +171,10 @@ impl Diff {
         }
         let (a, b) = (self.access.checkpoint(&self.a)?, self.access.checkpoint(&self.b)?);
         let diff = a.diff(&b)?;
-        let values = diff.values.iter().map(|v| [v.name.clone(), v.a.clone(), v.b.clone()]);
+        // An optimizer counts steps for each parameter, and they all change alike.
+        let alike =
+            |v: &ValueDiff| (v.name.split('.').next().map(String::from), v.a.clone(), v.b.clone());
+        let values = diff.values.chunk_by(|x, y| alike(x) == alike(y)).flat_map(value_rows);
         let tables = [
             Table::new(["VALUE", "A", "B"], values).to_string(),
             Table::new(
@@ -195,6 +198,14 @@ impl Diff {
         (value["a"], value["b"]) = (json!(a.info()), json!(b.info()));
         value["equal"] = diff.is_empty().into();
         output.show(&value, text).map(|()| verdict(diff.is_empty() || !self.check))
+    }
+}
+
+fn value_rows(alike: &[ValueDiff]) -> Vec<[String; 3]> {
+    let row = |name: String| [name, alike[0].a.clone(), alike[0].b.clone()];
+    match alike.len() {
+        ..4 => alike.iter().map(|value| row(value.name.clone())).collect(),
+        count => vec![row(format!("{} and {} more", alike[0].name, count - 1))],
     }
 }
 

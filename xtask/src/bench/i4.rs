@@ -27,7 +27,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         for batch in ["1", "16", "256"] {
             let peers = [("candle Q4K", candle, batch), ("onnxruntime MatMulNBits", onnx, batch)];
             let (case, request) = (format!("batch {batch}{suffix}"), format!("{request} {batch}"));
-            bench.case(&case, ROUNDS, (ours, &request), &peers)?;
+            bench.case(&case, ROUNDS, (ours, &*request), &peers)?;
         }
     }
     if has("avx512") {

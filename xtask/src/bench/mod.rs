@@ -2,6 +2,7 @@
 //! They take turns, so that a noisy machine slows all of them alike.
 
 mod i4;
+mod training;
 
 use std::{
     cell::RefCell,
@@ -15,7 +16,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::programs::Running;
+use crate::programs::{Run, Running, command};
 
 /// Long enough for the last entrant's threads to stop spinning.
 const PAUSE: Duration = Duration::from_millis(60);
@@ -36,6 +37,12 @@ pub struct Args {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
+    /// Saves and restores, against safetensors, PyTorch, Orbax and the machine's limits
+    Checkpoint,
+    /// An AdamW step, against PyTorch and candle
+    Train,
+    /// A store with 10,000 checkpoints, against a new one
+    History,
     /// The packed-i4 kernels, against candle and ONNX Runtime
     I4,
 }
@@ -43,6 +50,9 @@ enum Suite {
 pub fn run(args: &Args) -> Result<()> {
     let mut bench = Bench { args, rows: Vec::new() };
     match args.suite {
+        Suite::Checkpoint => training::checkpoint(&mut bench)?,
+        Suite::Train => training::train(&mut bench)?,
+        Suite::History => training::history(&mut bench)?,
         Suite::I4 => i4::run(&mut bench)?,
     }
     if args.json {
@@ -57,30 +67,49 @@ struct Bench<'a> {
 }
 
 /// A name, and what to ask of which process.
-type Entrant<'a> = (&'a str, &'a Worker, &'a str);
+type Entrant<'a, R> = (&'a str, &'a Worker, R);
 
 impl Bench<'_> {
-    fn wants(&self, case: &str) -> bool {
-        case.contains(&self.args.only)
-    }
-
     /// Times ours and the peers in turn, and reports the medians.
-    fn case(
+    fn case<R: AsRef<str> + Clone>(
         &mut self,
         case: &str,
         rounds: u16,
-        ours: (&Worker, &str),
-        peers: &[Entrant],
+        ours: (&Worker, R),
+        peers: &[Entrant<R>],
     ) -> Result<()> {
-        if !self.wants(case) {
+        self.compare(case, self.args.rounds.unwrap_or(rounds), ours, peers)
+    }
+
+    /// For what happens only once in a process.
+    fn once(
+        &mut self,
+        case: &str,
+        ours: (&Worker, String),
+        peers: &[Entrant<String>],
+    ) -> Result<()> {
+        self.compare(case, 1, ours, peers)
+    }
+
+    fn compare<R: AsRef<str> + Clone>(
+        &mut self,
+        case: &str,
+        rounds: u16,
+        ours: (&Worker, R),
+        peers: &[Entrant<R>],
+    ) -> Result<()> {
+        if !case.contains(&self.args.only) {
             return Ok(());
         }
         let entrants = [&[("rekindle", ours.0, ours.1)], peers].concat();
         let mut samples = vec![Vec::new(); entrants.len()];
-        for _ in 0..self.args.rounds.unwrap_or(rounds) {
+        for _ in 0..rounds {
             for ((name, worker, request), samples) in entrants.iter().zip(&mut samples) {
+                // Nobody pays for what the last entrant left the disk to do.
+                command("sync", "").run()?;
                 thread::sleep(PAUSE);
-                samples.push(worker.ask(request).with_context(|| format!("{case}: {name}"))?);
+                let seconds = worker.ask(request.as_ref());
+                samples.push(seconds.with_context(|| format!("{case}: {name}"))?);
             }
         }
         samples.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));

@@ -88,7 +88,7 @@ impl<'a> Place<'a> {
     fn keys(&self) -> Result<Vec<String>> {
         let Some(server) = self.server else { return Ok(files(self.location.as_ref())) };
         let prefix = format!("{}/", self.name);
-        Ok(server.keys(&prefix)?.iter().map(|key| key[prefix.len()..].into()).collect())
+        Ok(server.objects(&prefix)?.iter().map(|(key, _)| key[prefix.len()..].into()).collect())
     }
 
     fn read(&self, key: &str) -> Result<String> {

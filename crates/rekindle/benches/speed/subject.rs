@@ -1,0 +1,129 @@
+//! A model with AdamW, and a run that saves it.
+
+use anyhow::{Context, Result, bail};
+use candle_core::{Device, Tensor, backprop::GradStore};
+use candle_nn::{Init, Optimizer as _};
+use rekindle::{checkpoint::Run, prelude::*};
+
+use crate::time;
+
+pub struct Subject {
+    params: Params,
+    optimizer: AdamW,
+    gradients: Gradients,
+    candle: Option<(candle_nn::AdamW, GradStore)>,
+    store: Store,
+    run: Run,
+    /// Models of different sizes are compared by their time for one size.
+    scale: f64,
+}
+
+/// The sizes of the tensors of GPT-2 with this many layers.
+fn gpt2(layers: usize) -> Vec<usize> {
+    const WIDTH: usize = 768;
+    let block = [(1, 1), (WIDTH, 3), (WIDTH, 1), (1, 1), (WIDTH, 4), (4 * WIDTH, 1)];
+    let modules = block.repeat(layers).into_iter().chain([(1, 1)]);
+    let weights_and_biases =
+        modules.flat_map(|(rows, widths)| [rows * widths * WIDTH, widths * WIDTH]);
+    [50257 * WIDTH, 1024 * WIDTH].into_iter().chain(weights_and_biases).collect()
+}
+
+pub fn state_size() -> usize {
+    3 * size_of::<f32>() * gpt2(12).iter().sum::<usize>()
+}
+
+impl Subject {
+    pub fn new(model: &str, place: &str) -> Result<Self> {
+        let total = |sizes: Vec<usize>| sizes.iter().sum::<usize>() as f64;
+        let (sizes, scale) = match model {
+            "gpt2" => (gpt2(12), 1.),
+            "7GB" => (gpt2(77), total(gpt2(12)) / total(gpt2(77))),
+            "5000" => (vec![256; 1667], 1.),
+            "50000" => (vec![256; 16670], 0.1),
+            "30M" => (vec![500_000; 60], 1.),
+            "tiny" => (vec![256], 1.),
+            _ => bail!("there is no model {model:?}"),
+        };
+        let (mut params, mut gradients) = (Params::seeded(0, &Device::Cpu), Gradients::default());
+        for (index, size) in sizes.into_iter().enumerate() {
+            let name = format!("layers.{index}.weight");
+            params.builder().get_with_hints(size, &name, Init::Uniform { lo: -0.5, up: 0.5 })?;
+            let parameter = params.get(&name).context("it was just made")?;
+            gradients.insert(name, &parameter, Tensor::rand(-1f32, 1., size, &Device::Cpu)?)?;
+        }
+        let optimizer = AdamW::new(&params, AdamConfig::new(1e-3))?;
+        let store =
+            if place == "-" { Store::memory() } else { Store::open(format!("{place}/{model}"))? };
+        let run = Checkpointer::new(&store, "bench").resume(&mut params)?;
+        Ok(Self { params, optimizer, gradients, candle: None, store, run, scale })
+    }
+
+    pub fn time(&mut self, action: &str) -> Result<f64> {
+        // This also changes every tensor, so that no save can reuse one.
+        self.step()?;
+        let seconds = match action {
+            "step" => self.step()?,
+            "candle-step" => self.candle_step()?,
+            "append" => self.save()?,
+            "find" => time(|| self.store.latest())?,
+            "resume" => {
+                let mut state = state(&mut self.params, &mut self.optimizer);
+                let resume = || Checkpointer::new(&self.store, "bench").resume(&mut state);
+                time(|| resume().map(|run| self.run = run))?
+            }
+            "restore" => {
+                self.store.latest()?.map_or_else(|| self.save(), |_| Ok(0.))?;
+                let mut state = state(&mut self.params, &mut self.optimizer);
+                time(|| anyhow::Ok(self.store.latest()?.context("no head")?.restore(&mut state)?))?
+            }
+            _ => self.timed_save(action)?,
+        };
+        Ok(seconds * self.scale)
+    }
+
+    fn timed_save(&mut self, action: &str) -> Result<f64> {
+        let seconds = if action == "save" {
+            self.save()?
+        } else {
+            let (alone, state) = (self.step()?, state(&mut self.params, &mut self.optimizer));
+            let call = time(|| self.run.save_in_background(&state, &SaveOptions::new()))?;
+            drop(state);
+            let next = self.step()?;
+            self.run.wait()?;
+            match action {
+                "call" => call,
+                "wait" => call + (next - alone).max(0.),
+                "call-and-step" => call + next,
+                _ => bail!("there is no action {action:?}"),
+            }
+        };
+        // No peer is timed while it deletes either.
+        self.store.prune(&[Keep::Last(1)])?;
+        Ok(seconds)
+    }
+
+    fn save(&mut self) -> Result<f64> {
+        let state = state(&mut self.params, &mut self.optimizer);
+        time(|| self.run.save(&state))
+    }
+
+    fn step(&mut self) -> Result<f64> {
+        time(|| self.optimizer.step(&self.gradients, Rates::default()))
+    }
+
+    fn candle_step(&mut self) -> Result<f64> {
+        if self.candle.is_none() {
+            let vars = Vec::from_iter(self.params.trainable().into_values());
+            let sums =
+                vars.iter().map(|var| var.sqr()?.sum_all()).collect::<Result<Vec<_>, _>>()?;
+            let gradients = Tensor::stack(&sums, 0)?.sum_all()?.backward()?;
+            self.candle = Some((candle_nn::AdamW::new_lr(vars, 1e-3)?, gradients));
+        }
+        let (optimizer, gradients) = self.candle.as_mut().context("it was just made")?;
+        time(|| optimizer.step(gradients))
+    }
+}
+
+fn state<'a>(params: &'a mut Params, optimizer: &'a mut AdamW) -> Components<'a> {
+    Components::new().with("model", params).with("optimizer", optimizer)
+}
