@@ -49,7 +49,7 @@ impl Subject {
             let name = format!("layers.{index}.weight");
             params.builder().get_with_hints(size, &name, Init::Uniform { lo: -0.5, up: 0.5 })?;
             let parameter = params.get(&name).context("it was just made")?;
-            gradients.insert(name, &parameter, Tensor::rand(-1f32, 1., size, &Device::Cpu)?)?;
+            gradients.insert(name, &parameter, &Tensor::rand(-1f32, 1., size, &Device::Cpu)?)?;
         }
         let optimizer = AdamW::new(&params, AdamConfig::new(1e-3))?;
         let store =
@@ -68,7 +68,7 @@ impl Subject {
             "find" => time(|| self.store.latest())?,
             "resume" => {
                 let mut state = state(&mut self.params, &mut self.optimizer);
-                let resume = || Checkpointer::new(&self.store, "bench").resume(&mut state);
+                let mut resume = || Checkpointer::new(&self.store, "bench").resume(&mut state);
                 time(|| resume().map(|run| self.run = run))?
             }
             "restore" => {
@@ -108,7 +108,7 @@ impl Subject {
     }
 
     fn step(&mut self) -> Result<f64> {
-        time(|| self.optimizer.step(&self.gradients, Rates::default()))
+        time(|| self.optimizer.step(&self.gradients, Rates::CONSTANT))
     }
 
     fn candle_step(&mut self) -> Result<f64> {
