@@ -158,7 +158,7 @@ impl Run {
         let (shared, (locked, is_locked)) = (self.shared.clone(), oneshot::channel::<()>());
         self.in_flight = Some(Task::spawn(move || {
             let Shared { writer, spare } = &mut *shared.lock();
-            capture.take_snapshot(spare.take(), || drop(locked))?;
+            capture.take_snapshot(spare.take(), locked)?;
             let saved = match only_if_changed {
                 true => writer.save_if_changed(&capture),
                 false => writer.save(&capture, &options).map(Some),

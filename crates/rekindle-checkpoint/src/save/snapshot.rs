@@ -1,17 +1,18 @@
 //! Copy before write: freezes a state's values while its owner carries on.
 //!
-//! A thread takes the read lock of every tensor, lets the caller go, and then copies and unlocks
+//! A few threads take the read lock of every tensor, let the caller go, and then copy and unlock
 //! them one by one. Forward and backward passes only read, so they run meanwhile; an optimizer
 //! waits only for the tensor that it is about to change.
 
-use std::{collections::HashMap, io};
+use std::{collections::HashMap, io, sync::Arc};
 
 use candle_core::{Device, Tensor};
 use memmap2::MmapMut;
+use parking_lot::Mutex;
 use rekindle_state::raw::memory;
 
-use super::capture::{Capture, Source};
-use crate::{Error, ErrorKind, Result};
+use super::capture::{Blob, Capture, Source};
+use crate::{Error, ErrorKind, Result, threads};
 
 /// Starts each copy on a cache line.
 const ALIGNMENT: usize = 64;
@@ -33,24 +34,14 @@ impl Capture {
         Ok(memory::synchronize(&made)?)
     }
 
-    /// Copies every live tensor, into `spare` if that is large enough. From the moment that
-    /// `on_locked` runs, no change to a tensor can reach the copy.
+    /// Copies every live tensor, into `spare` if that is large enough. `until_locked` is dropped
+    /// at the moment from which no change to a tensor can reach the copy.
     pub fn take_snapshot(
         &mut self,
         spare: Option<MmapMut>,
-        on_locked: impl FnOnce(),
+        until_locked: impl Send + Sync,
     ) -> Result<()> {
-        // Grouped by storage, since locking one twice would queue behind a waiting writer for ever.
-        let mut groups: Vec<Vec<(Tensor, usize)>> = Vec::new();
-        let (mut group_of, mut size) = (HashMap::new(), 0);
-        for blob in &mut self.blobs {
-            let Source::Live(tensor) = &blob.source else { continue };
-            let group = *group_of.entry(memory::identity(tensor).storage).or_insert(groups.len());
-            groups.resize_with(groups.len().max(group + 1), Vec::new);
-            groups[group].push((tensor.clone(), size));
-            blob.source = Source::Copied(size..size + blob.size);
-            size += blob.size.next_multiple_of(ALIGNMENT);
-        }
+        let (groups, size) = self.place_copies();
         let snapshot = match spare.filter(|spare| spare.len() >= size) {
             Some(spare) => spare,
             None => allocate(size).map_err(|error| {
@@ -61,18 +52,62 @@ impl Capture {
                 Error::new(ErrorKind::System, message)
             })?,
         };
-        let snapshot = self.snapshot.insert(snapshot);
-
-        let locks: Vec<_> = groups.iter().map(|group| group[0].0.storage_and_layout().0).collect();
-        on_locked();
-        for (storage, group) in locks.into_iter().zip(&groups) {
-            for (tensor, start) in group {
-                let copy = &mut snapshot[*start..][..memory::size(tensor)];
-                memory::read_locked(&storage, tensor.layout(), 0, copy)?;
-            }
+        let mut free = &mut self.snapshot.insert(snapshot)[..];
+        let mut shares = Vec::from_iter((0..threads::cores()).map(|_| (0, Vec::new())));
+        for group in &groups {
+            let size = group.iter().map(room_for).sum();
+            let (load, share) = shares.iter_mut().min_by_key(|(load, _)| *load).expect("a core");
+            *load += size;
+            share.push((&group[..], free.split_off_mut(..size).expect("it was sized for all")));
         }
-        Ok(())
+        let holds = std::iter::repeat_n(Arc::new(until_locked), shares.len());
+        let shares = Vec::from_iter(shares.into_iter().zip(holds).map(Some).map(Mutex::new));
+        let copied = threads::map(shares.len(), &shares, |share, _| {
+            let taken = share.lock().take();
+            taken.map_or(Ok(()), |((_, share), hold)| copy(share, hold))
+        });
+        copied.map(drop)
     }
+
+    /// Gives each live tensor a place in the snapshot. Returns them in that order, and its size.
+    fn place_copies(&mut self) -> (Vec<Vec<Tensor>>, usize) {
+        // An optimizer goes by name, and needs a weight and its moments at the same time.
+        let mut blobs = Vec::from_iter(&mut self.blobs);
+        blobs.sort_by_key(|blob| &self.names[blob.name].tensor);
+        // Grouped by storage, since locking one twice would queue behind a waiting writer for ever.
+        let (mut groups, mut group_of) = (Vec::new(), HashMap::new());
+        for Blob { source, .. } in blobs {
+            let Source::Live(tensor) = source else { continue };
+            let group = *group_of.entry(memory::identity(tensor).storage).or_insert(groups.len());
+            groups.resize_with(groups.len().max(group + 1), Vec::new);
+            groups[group].push((tensor.clone(), source));
+        }
+        let mut size = 0;
+        let mut place = |(tensor, source): (Tensor, &mut Source)| {
+            *source = Source::Copied(size..size + memory::size(&tensor));
+            size += room_for(&tensor);
+            tensor
+        };
+        let groups = groups.into_iter().map(|group| group.into_iter().map(&mut place).collect());
+        (groups.collect(), size)
+    }
+}
+
+fn room_for(tensor: &Tensor) -> usize {
+    memory::size(tensor).next_multiple_of(ALIGNMENT)
+}
+
+/// Copies groups of tensors that share a storage, each into its part of the snapshot.
+fn copy(share: Vec<(&[Tensor], &mut [u8])>, until_locked: impl Sized) -> Result<()> {
+    let locks = Vec::from_iter(share.iter().map(|(group, _)| group[0].storage_and_layout().0));
+    drop(until_locked);
+    for (storage, (group, mut free)) in locks.into_iter().zip(share) {
+        for tensor in group {
+            memory::read_locked(&storage, tensor.layout(), 0, &mut free[..memory::size(tensor)])?;
+            free = &mut free[room_for(tensor)..];
+        }
+    }
+    Ok(())
 }
 
 fn allocate(size: usize) -> io::Result<MmapMut> {

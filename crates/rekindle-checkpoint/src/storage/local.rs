@@ -3,7 +3,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write},
+    io::{self, BufReader, BufWriter, ErrorKind, IntoInnerError, Read, Seek, SeekFrom, Write},
     ops::Range,
     path::{Path, PathBuf},
 };
@@ -13,6 +13,8 @@ use crate::{format::nonce, threads};
 
 /// Gathers small tensors into one system call. Larger ones bypass it.
 const BUFFER_SIZE: usize = 64 << 10;
+
+const WRITEBACK_SIZE: u64 = 8 << 20;
 
 pub struct LocalBackend {
     pub base: PathBuf,
@@ -101,9 +103,10 @@ impl Backend for LocalBackend {
         let path = self.base.join(key);
         path.parent()
             .map_or(Ok(()), |parent| allow(ErrorKind::AlreadyExists, fs::create_dir(parent)))?;
-        let mut writer = BufWriter::with_capacity(BUFFER_SIZE, File::create_new(path)?);
+        let file = WriteBehind { file: File::create_new(path)?, pending: 0..0 };
+        let mut writer = BufWriter::with_capacity(BUFFER_SIZE, file);
         produce(&mut writer)?;
-        writer.into_inner()?.sync_all()
+        writer.into_inner().map_err(IntoInnerError::into_error)?.file.sync_all()
     }
 
     fn delete(&self, key: &str) -> io::Result<()> {
@@ -137,6 +140,36 @@ impl Backend for LocalBackend {
     fn remove_directory(&self, directory: &str) {
         // It fails if someone has put a file of their own there.
         let _ = fs::remove_dir(self.base.join(directory));
+    }
+}
+
+/// A file whose bytes start for the disk as they are written, so that little is left for the sync.
+struct WriteBehind {
+    file: File,
+    pending: Range<u64>,
+}
+
+impl Write for WriteBehind {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(bytes)?;
+        self.pending.end += written as u64;
+        let Range { start, end } = self.pending;
+        if end - start >= WRITEBACK_SIZE {
+            // On dirty pages this starts the writing, and does not wait. The sync reports errors.
+            #[cfg(target_os = "linux")]
+            let _ = rustix::fs::fadvise(
+                &self.file,
+                start,
+                std::num::NonZero::new(end - start),
+                rustix::fs::Advice::DontNeed,
+            );
+            self.pending.start = end;
+        }
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
     }
 }
 

@@ -11,5 +11,6 @@ mod interleaving;
 mod location;
 mod manage;
 mod restore;
+mod reuse;
 mod support;
 mod tensors;
