@@ -5,6 +5,7 @@ use std::{env, path::PathBuf, process::Command, time::Instant};
 use anyhow::Result;
 
 use crate::{
+    dependencies,
     programs::{Run, cargo, command, prepend_path, script, target, tools},
     servers, smoke, torture,
 };
@@ -24,6 +25,7 @@ pub fn run() -> Result<()> {
         let words = "--strict --ignore-missing-imports xtask/peers --cache-dir";
         command(mypy, words).arg(target().join("mypy")).run()
     })?;
+    stage("dependency rules", dependencies::check)?;
     stage("clippy", || cargo("clippy --workspace --all-targets --locked -- -D warnings").run())?;
     stage("clippy for cuda", cuda_clippy)?;
     with_tool("clippy for metal", "cross/bin/cargo-clippy", |_| metal_clippy())?;

@@ -4,6 +4,9 @@ mod bench;
 mod checks;
 mod ci;
 mod cuda;
+mod dependencies;
+mod finetune;
+mod install;
 mod programs;
 mod servers;
 mod smoke;
@@ -28,6 +31,10 @@ enum Task {
     Servers(servers::Args),
     /// Time rekindle and its peers in turn
     Bench(bench::Args),
+    /// Fine-tune distilgpt2 with and without a kill, and load the export in transformers
+    Finetune,
+    /// Use each crate alone from outside the checkout: packaged, and by git URL (commit first)
+    Install,
     /// Make a folder that checks a GPU host which has no Rust and no network
     GpuBundle(cuda::Bundle),
     /// Check with the real CUDA toolkit that `doctor` finds and fixes stale `cuda/std` headers
@@ -49,6 +56,8 @@ impl Task {
             Self::Torture(args) => torture::run(&args),
             Self::Servers(args) => servers::run(&args),
             Self::Bench(args) => bench::run(&args),
+            Self::Finetune => finetune::run(),
+            Self::Install => install::run(),
             Self::GpuBundle(args) => cuda::bundle(&args),
             Self::Shadowing => cuda::shadowing(),
         }

@@ -1,4 +1,4 @@
-//! Drives the `train_gpt` example by the lines that it prints.
+//! Drives `train_gpt`, and the examples like it, by the lines that they print.
 
 use std::{
     ffi::OsStr,
@@ -38,8 +38,8 @@ pub struct Said {
 
 impl Trainer {
     pub fn start(command: &mut Command) -> Result<Self> {
-        let mut child = command.spawn().context("cannot start train_gpt")?;
-        let lines = BufReader::new(child.stdout.take().context("no pipe to train_gpt")?).lines();
+        let mut child = command.spawn().context("cannot start the trainer")?;
+        let lines = BufReader::new(child.stdout.take().context("no pipe to the trainer")?).lines();
         Ok(Self { child: Running(child), lines, said: Said::default() })
     }
 
@@ -78,7 +78,7 @@ impl Trainer {
         self.await_saves(usize::MAX)?;
         let errors = self.child.0.stderr.take().map(std::io::read_to_string).transpose()?;
         let (status, errors) = (self.child.0.wait()?, errors.unwrap_or_default());
-        ensure!(status.success(), "train_gpt ended with {status}: {}", errors.trim());
+        ensure!(status.success(), "the trainer ended with {status}: {}", errors.trim());
         Ok(self.said.clone())
     }
 

@@ -32,7 +32,7 @@ impl Checkpoint {
         &self.info
     }
 
-    /// The experiment that it belongs to.
+    /// The experiment that it belongs to. Empty for an import that was given none.
     pub fn experiment(&self) -> &str {
         &self.stored.manifest.experiment
     }

@@ -141,7 +141,7 @@ pub fn load_training_checkpoint_if_available(
         pollster::block_on(stored.carry_out(plan, state))?;
         let curriculum = manifest.curriculum.unwrap_or_default();
         Ok(Some(ResumeCheckpoint {
-            experiment_slug: manifest.experiment.clone(),
+            experiment_slug: experiment_slug.into(),
             run_id: manifest.run_id.clone(),
             checkpoint_label: manifest.label.clone().unwrap_or_else(|| manifest.id.to_string()),
             candle_version: manifest.versions.get("candle").cloned().unwrap_or_default(),

@@ -6,6 +6,7 @@ mod compat;
 mod due;
 mod error;
 mod format;
+mod import;
 mod info;
 mod inspect;
 mod load;
@@ -40,10 +41,11 @@ pub use compat::{
     save_model_checkpoint,
 };
 pub use error::{Error, ErrorKind, Result};
+pub use import::{ImportOptions, Imported};
 pub use info::CheckpointInfo;
 pub use inspect::{
-    ComponentInfo, Damage, Description, Diff, ExportOptions, Exported, SettingChange, TensorDiff,
-    TensorInfo, ValueDiff, Verification,
+    ComponentInfo, Damage, Description, Diff, ExportOptions, Exported, Origin, SettingChange,
+    TensorDiff, TensorInfo, ValueDiff, Verification,
 };
 pub use manage::Repaired;
 pub use pick::Pick;
@@ -53,3 +55,10 @@ pub use retention::Keep;
 pub use run::Run;
 pub use save_options::SaveOptions;
 pub use store::Store;
+
+/// What `rekindle-torch` imports through. It is public only because that is a separate crate, and
+/// may change in any release.
+#[doc(hidden)]
+pub mod raw {
+    pub use crate::import::{Folder, Foreign, error};
+}

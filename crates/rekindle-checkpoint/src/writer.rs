@@ -10,7 +10,7 @@ use crate::{
     CheckpointInfo, Error, ErrorKind, Keep, Result, SaveOptions,
     format::{
         self, CHECKPOINTS, Id, Manifest,
-        manifest::{CHUNK_SIZE, Change, Curriculum},
+        manifest::{CHUNK_SIZE, Change, Curriculum, Origin},
     },
     log::Kind,
     log::{Entry, History, Log},
@@ -31,12 +31,15 @@ pub struct Policy {
 }
 
 /// What a writer records at every save.
+#[derive(Default)]
 pub struct About {
+    pub experiment: String,
     pub run_id: String,
     pub candle_version: String,
     pub curriculum: Option<Curriculum>,
     /// Recorded until the first commit.
     pub changed: Vec<Change>,
+    pub origin: Option<Origin>,
 }
 
 pub struct Writer {
@@ -57,9 +60,10 @@ impl Writer {
     /// `log` ends with the caller's claim.
     pub fn new(storage: &Storage, log: Log, policy: Policy) -> Self {
         let (run_id, candle_version) = (rekindle_runtime::generate_run_id(), CANDLE_VERSION.into());
+        let experiment = log.history().last.experiment.clone();
         Self {
             policy,
-            about: About { run_id, candle_version, curriculum: None, changed: Vec::new() },
+            about: About { experiment, run_id, candle_version, ..About::default() },
             sound_head: None,
             storage: storage.clone(),
             sweeper: Sweeper::new(storage),
@@ -114,7 +118,7 @@ impl Writer {
         let manifest = Manifest {
             format: format::VERSION,
             id,
-            experiment: self.history().last.experiment.clone(),
+            experiment: self.about.experiment.clone(),
             run_id: self.about.run_id.clone(),
             step: id.step,
             created: Timestamp::now(),
@@ -122,6 +126,7 @@ impl Writer {
             metrics: options.metrics.clone(),
             curriculum: self.about.curriculum,
             changed: self.about.changed.clone(),
+            origin: self.about.origin.clone(),
             versions: BTreeMap::from(versions.map(|(name, version)| (name.into(), version.into()))),
             chunk_size: CHUNK_SIZE,
             files,
@@ -145,6 +150,7 @@ impl Writer {
                 let retained = [&history.retained[..], std::slice::from_ref(&entry)].concat();
                 record.drop = retention::to_drop(&self.policy.keep, &retained);
             }
+            record.experiment.clone_from(&self.about.experiment);
             record.attempt = entry.id.attempt;
             record.head = Some(entry.clone());
             Ok(record)

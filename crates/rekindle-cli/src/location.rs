@@ -53,11 +53,22 @@ pub struct Access {
 }
 
 impl Access {
-    /// Transfers show a bar on a terminal.
-    pub fn open(&self, location: &Location) -> Result<Store> {
+    pub fn options(&self) -> Result<Vec<(&str, &str)>> {
         // Split here, since clap would repeat a bad value, which may be a secret.
         let options = self.options.iter().map(|option| option.split_once('='));
-        let options = options.collect::<Option<Vec<_>>>().context("--option takes NAME=VALUE")?;
+        options.collect::<Option<_>>().context("--option takes NAME=VALUE")
+    }
+
+    /// Leaves out the options for a directory, since they are meant for another location.
+    pub fn narrowed_to(&self, location: &Location) -> Self {
+        let text = location.store.to_string_lossy();
+        let is_cloud = text.contains("://") && !text.starts_with("file://");
+        Self { options: if is_cloud { self.options.clone() } else { Vec::new() } }
+    }
+
+    /// Transfers show a bar on a terminal.
+    pub fn open(&self, location: &Location) -> Result<Store> {
+        let options = self.options()?;
         let style = ProgressStyle::with_template("{bar:40} {bytes}/{total_bytes}  {eta} left")?;
         let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
         Ok(Store::open_with(&location.store, options)?.on_progress(move |progress| {

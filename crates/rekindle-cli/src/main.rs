@@ -1,5 +1,6 @@
 //! The `rekindle` command. It only reads arguments and prints; the libraries do the work.
 
+mod import;
 mod location;
 mod machine;
 mod manage;
@@ -44,6 +45,8 @@ enum Command {
     Diff(read::Diff),
     /// Write a model's weights as safetensors
     Export(read::Export),
+    /// Bring in a PyTorch, Hugging Face or syvain checkpoint, or fork one of ours
+    Import(import::Import),
     /// Make an earlier checkpoint the head; this fences a running trainer
     Rollback(manage::Rollback),
     /// Keep a checkpoint whatever the rules say
@@ -80,6 +83,7 @@ impl Command {
             Self::Verify(verify) => verify.run(output),
             Self::Diff(diff) => diff.run(output),
             Self::Export(export) => export.run(output),
+            Self::Import(import) => import.run(output),
             Self::Rollback(rollback) => rollback.run(output),
             Self::Pin(pin) => pin.run(output),
             Self::Prune(prune) => prune.run(output),

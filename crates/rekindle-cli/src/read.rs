@@ -62,7 +62,11 @@ impl Show {
 }
 
 fn facts(description: &Description) -> Table<2> {
-    let Description { info, experiment, run_id, versions, changed, .. } = description;
+    let Description { info, experiment, run_id, versions, changed, origin, .. } = description;
+    let origin = origin.as_ref().map(|origin| match &origin.parent {
+        Some(parent) => format!("{}@{parent}", origin.source),
+        None => origin.source.clone(),
+    });
     let versions = versions.iter().map(|(name, version)| format!("{name} {version}"));
     let mark = |is_set| if is_set { "yes".into() } else { String::new() };
     let facts = [
@@ -76,6 +80,7 @@ fn facts(description: &Description) -> Table<2> {
         ("size", text::size(info.size)),
         ("saved", format!("{:.0}, by run {run_id}", info.created)),
         ("versions", Vec::from_iter(versions).join(", ")),
+        ("imported from", origin.unwrap_or_default()),
     ];
     let changed =
         changed.iter().map(|c| ("changed", format!("{}: {} to {}", c.setting, c.from, c.to)));
@@ -169,7 +174,8 @@ impl Diff {
         if self.b.store.as_os_str().is_empty() {
             self.b.store = self.a.store.clone();
         }
-        let (a, b) = (self.access.checkpoint(&self.a)?, self.access.checkpoint(&self.b)?);
+        let open = |location| self.access.narrowed_to(location).checkpoint(location);
+        let (a, b) = (open(&self.a)?, open(&self.b)?);
         let diff = a.diff(&b)?;
         // An optimizer counts steps for each parameter, and they all change alike.
         let alike =

@@ -41,7 +41,8 @@ impl fmt::Display for Difference {
 pub struct RestoreReport {
     /// What was restored.
     pub applied: Vec<String>,
-    /// What the program has and the checkpoint lacks. It keeps its value.
+    /// What the program has and the checkpoint lacks. It keeps its value: after an import, this
+    /// is what starts fresh.
     pub missing: Vec<String>,
     /// What the checkpoint has and the program lacks.
     pub unused: Vec<String>,

@@ -110,7 +110,7 @@ enum Part {
 
 impl Replica {
     fn of(state: &impl Stateful) -> Result<Self, Failure> {
-        let mut copy = Self { outline: Outline::new(), parts: BTreeMap::new() };
+        let mut copy = Self { outline: Outline::default(), parts: BTreeMap::new() };
         for (component, live) in Live::of(state)?.components {
             let value = live.value.map(|value| value.json);
             let part = value.clone().map(|value| Part::Value(canonical(value)));
@@ -129,12 +129,13 @@ impl Replica {
                     rekindle_state::Result::<()>::Ok(())
                 })?;
                 // Tied names that disagree show up in the comparison, so no hash is needed.
-                stored
-                    .tensors
-                    .insert(name.clone(), StoredTensor { dtype, shape: shape.clone(), content: 0 });
+                stored.tensors.insert(
+                    name.clone(),
+                    StoredTensor { role: live.role, dtype, shape: shape.clone(), content: 0 },
+                );
                 copy.parts.insert((component.clone(), Some(name)), Part::Tensor { shape, bytes });
             }
-            copy.outline.insert(component, stored);
+            copy.outline.components.insert(component, stored);
         }
         Ok(copy)
     }

@@ -169,6 +169,11 @@ impl<O: Optimizer> TrainingState<O> {
         self.progress.position.step
     }
 
+    /// How many epochs the [sampler](Self::with_sampler) has handed out whole. 0 without one.
+    pub fn epoch(&self) -> u64 {
+        self.sampler.as_ref().map_or(0, Sampler::epoch)
+    }
+
     /// The last batch's loss. It is saved, so a resumed run knows it too.
     pub fn loss(&self) -> Option<f64> {
         self.progress.position.loss
@@ -201,7 +206,7 @@ impl<O: Optimizer> TrainingState<O> {
         &self.rng
     }
 
-    /// The sampler, which knows the epoch.
+    /// The sampler.
     pub fn sampler(&self) -> Option<&Sampler> {
         self.sampler.as_ref()
     }

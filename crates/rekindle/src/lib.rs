@@ -7,6 +7,7 @@ pub use rekindle_i4_kernels as i4_kernels;
 pub use rekindle_runtime as runtime;
 pub use rekindle_state as state;
 pub use rekindle_state::{candle_core, candle_nn};
+pub use rekindle_torch as torch;
 pub use rekindle_train as train;
 
 /// What a training loop usually needs: `use rekindle::prelude::*`.
@@ -29,6 +30,8 @@ mod docs {
     mod readme {}
     #[doc = include_str!("../../../docs/guide.md")]
     mod guide {}
+    #[doc = include_str!("../../../docs/existing-loop.md")]
+    mod existing_loop {}
     #[doc = include_str!("../../../docs/diagnostics.md")]
     mod diagnostics {}
 }

@@ -36,6 +36,8 @@ pub struct Manifest {
     /// The settings that were changed since the checkpoint that the run resumed from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub changed: Vec<Change>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
     pub versions: BTreeMap<String, String>,
     pub chunk_size: usize,
     #[serde(serialize_with = "one_line_each")]
@@ -56,6 +58,19 @@ pub struct Change {
     pub setting: String,
     pub from: String,
     pub to: String,
+}
+
+/// Where an imported checkpoint came from.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Origin {
+    pub source: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Id>,
+    /// Whether it holds only part of a state, whose rest the program supplies.
+    pub partial: bool,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty", serialize_with = "one_line_each")]
+    pub extras: BTreeMap<String, Json>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -141,7 +156,12 @@ impl Manifest {
                 .map(|(name, t)| (name.clone(), t.outline()))
                 .collect(),
         };
-        self.components.iter().map(|(name, component)| (name.clone(), outline(component))).collect()
+        let components = self.components.iter().map(|(name, c)| (name.clone(), outline(c)));
+        Outline { components: components.collect(), partial: self.is_partial() }
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.origin.as_ref().is_some_and(|origin| origin.partial)
     }
 
     fn validate(&self, id: Id) -> Result<(), String> {
@@ -197,7 +217,8 @@ impl Tensor {
     }
 
     fn outline(&self) -> StoredTensor {
-        StoredTensor { dtype: self.dtype, shape: self.shape.clone(), content: self.content().0 }
+        let Self { dtype, ref shape, role, .. } = *self;
+        StoredTensor { dtype, shape: shape.clone(), role, content: self.content().0 }
     }
 }
 

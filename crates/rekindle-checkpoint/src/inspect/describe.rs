@@ -16,7 +16,7 @@ pub struct Description {
     /// Its id, step, label and so on.
     #[serde(flatten)]
     pub info: CheckpointInfo,
-    /// The experiment that it belongs to.
+    /// The experiment that it belongs to. Empty for an import that was given none.
     pub experiment: String,
     /// The process that saved it.
     pub run_id: String,
@@ -24,6 +24,8 @@ pub struct Description {
     pub versions: BTreeMap<String, String>,
     /// The settings that were changed since the checkpoint that its run resumed from.
     pub changed: Vec<SettingChange>,
+    /// Where it came from, if it was imported.
+    pub origin: Option<Origin>,
     /// What it holds, by name.
     pub components: BTreeMap<String, ComponentInfo>,
 }
@@ -38,6 +40,18 @@ pub struct SettingChange {
     pub from: String,
     /// What it became.
     pub to: String,
+}
+
+/// Where an imported checkpoint came from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Origin {
+    /// The file, folder or store.
+    pub source: String,
+    /// The id that it has in that store, if it is a [fork](Checkpoint::fork).
+    pub parent: Option<String>,
+    /// The source's plain values that no component holds, such as its epoch.
+    pub extras: BTreeMap<String, serde_json::Value>,
 }
 
 /// One component of a checkpoint.
@@ -83,6 +97,11 @@ impl Checkpoint {
             changed: changed
                 .map(|c| SettingChange { setting: c.setting, from: c.from, to: c.to })
                 .collect(),
+            origin: manifest.origin.clone().map(|origin| Origin {
+                source: origin.source,
+                parent: origin.parent.map(|id| id.to_string()),
+                extras: origin.extras,
+            }),
             components: components.map(|(name, c)| (name.clone(), ComponentInfo::new(c))).collect(),
         }
     }

@@ -5,7 +5,7 @@ mod diff;
 mod export;
 mod verify;
 
-pub use describe::{ComponentInfo, Description, SettingChange, TensorInfo};
+pub use describe::{ComponentInfo, Description, Origin, SettingChange, TensorInfo};
 pub use diff::{Diff, TensorDiff, ValueDiff};
 pub use export::{ExportOptions, Exported};
 pub(crate) use verify::Verifier;

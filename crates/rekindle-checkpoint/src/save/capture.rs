@@ -21,6 +21,7 @@ use crate::{
     },
 };
 
+#[derive(Default)]
 pub struct Capture {
     pub step: u64,
     /// Without their tensors.
@@ -53,7 +54,11 @@ pub struct Blob {
 pub enum Source {
     Live(Tensor),
     Copied(Range<usize>),
+    /// Read from elsewhere when its turn comes.
+    Lazy(Loader),
 }
+
+pub type Loader = Box<dyn Fn() -> Result<Tensor> + Send + Sync>;
 
 /// Lets a chunk's consumer stop early through a function that stops only for errors.
 enum Stop {
@@ -121,6 +126,7 @@ impl Capture {
         };
         let ended = match &blob.source {
             Source::Live(tensor) => memory::for_each_chunk(tensor, CHUNK_SIZE, scratch, consume),
+            Source::Lazy(load) => memory::for_each_chunk(&load()?, CHUNK_SIZE, scratch, consume),
             Source::Copied(range) => {
                 let snapshot = self.snapshot.as_deref().unwrap_or_default();
                 snapshot[range.clone()].chunks(CHUNK_SIZE).try_for_each(&mut consume)
@@ -130,6 +136,11 @@ impl Capture {
             Ok(()) | Err(Stop::Early) => Ok(()),
             Err(Stop::Failed(error)) => Err(error),
         }
+    }
+
+    /// Whether writing a blob takes memory for the whole of it.
+    pub fn is_lazy(&self) -> bool {
+        self.blobs.iter().any(|blob| matches!(blob.source, Source::Lazy(_)))
     }
 
     pub fn require_finite(&self, blob: &Blob, chunk: &[u8]) -> Result<()> {

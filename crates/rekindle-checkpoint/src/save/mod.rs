@@ -12,7 +12,7 @@ use std::{
     ops::ControlFlow,
 };
 
-pub use capture::{Blob, Capture};
+pub use capture::{Blob, Capture, Loader, Name, Source};
 pub use finite::all_finite;
 use rekindle_state::Role;
 
@@ -74,7 +74,8 @@ pub fn write(storage: &Storage, id: Id, capture: &Capture, rules: Rules) -> Resu
     let new: Vec<usize> = (0..slices.len()).filter(|blob| slices[*blob].is_none()).collect();
     let meter = storage.meter(true, new.iter().map(|blob| capture.blobs[*blob].size as u64).sum());
     let shards = lay_out(id, capture, new);
-    let written = threads::map(storage.profile().writers, &shards, |shard, scratch| {
+    let writers = if capture.is_lazy() { 1 } else { storage.profile().writers };
+    let written = threads::map(writers, &shards, |shard, scratch| {
         write_shard(storage, shard, capture, rules, &meter, scratch)
     })?;
     for (shard, (file, placed)) in shards.into_iter().zip(written) {

@@ -5,6 +5,7 @@ mod compat;
 mod conformance;
 mod damage;
 mod faults;
+mod fork;
 mod format;
 mod inspect;
 mod interleaving;

@@ -4,6 +4,7 @@
 #[cfg(all(feature = "aws", feature = "azure", feature = "gcp"))]
 mod clouds;
 mod doctor;
+mod import;
 mod machine;
 mod stores;
 mod toolchain;

@@ -1,121 +1,19 @@
-//! Decides, before any live value changes, whether a checkpoint fits and what goes where.
+//! Compares the two sides, name by name.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry};
+use std::collections::{BTreeSet, HashMap, HashSet, hash_map::Entry};
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Live, LiveComponent, is_within, memory, settings};
+use super::{Outline, Plan, StoredComponent, Target, Unmade};
 use crate::{
-    Difference, Error, Integrity, MODEL, RestoreOptions, RestoreReport, Restored, Result, Stateful,
-    integrity::Doubt, json::Json, restored::Handback,
+    Difference, Error, MODEL, RestoreOptions, RestoreReport, Result, Role,
+    raw::{Live, LiveComponent, is_within, memory, settings},
+    restored::Handback,
 };
 
-/// A checkpoint without its bytes.
-pub type Outline = BTreeMap<String, StoredComponent>;
-
-#[derive(Clone, Debug, Default)]
-pub struct StoredComponent {
-    pub kind: Option<String>,
-    pub settings: Option<Json>,
-    pub value: Option<Json>,
-    pub tensors: BTreeMap<String, StoredTensor>,
-}
-
-#[derive(Clone, Debug)]
-pub struct StoredTensor {
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    /// Equal for two tensors that hold the same bytes.
-    pub content: u128,
-}
-
-/// A live tensor, and the stored one that it is to be filled from.
-#[derive(Clone, Debug)]
-pub struct Target {
-    pub component: String,
-    pub name: String,
-    pub tensor: Tensor,
-}
-
-/// A variable tensor, which is made only once the restore goes ahead.
-#[derive(Debug)]
-struct Unmade {
-    live_component: String,
-    component: String,
-    name: String,
-    stored: StoredTensor,
-    device: Device,
-}
-
-/// A restore that has been checked: [`begin`](Self::begin), fill the targets, and
-/// [`finish`](Self::finish).
-#[derive(Debug, Default)]
-pub struct Plan {
-    report: RestoreReport,
-    targets: Vec<Target>,
-    unmade: Vec<Unmade>,
-    handbacks: BTreeMap<String, Handback>,
-    /// Each guard, and how much of what it guards is to be written.
-    guards: Vec<(Integrity, Doubt)>,
-}
-
-impl Plan {
-    /// Fails with every difference between the two sides that `options` does not allow.
-    pub fn new(live: &Live, stored: &Outline, options: &RestoreOptions) -> Result<Self> {
-        let mut matcher = Matcher {
-            options,
-            plan: Self::default(),
-            setting_differences: Vec::new(),
-            tensor_differences: Vec::new(),
-            unmatched_allowances: options.may_change.iter().map(String::as_str).collect(),
-            filled: HashMap::new(),
-        };
-        let incomplete = matcher.components(live, stored);
-        let mut plan = matcher.conclude()?;
-        for (path, guard) in &live.guards {
-            let whole =
-                !incomplete.iter().any(|name| path.is_empty() || is_within(name, path, '/'));
-            let written =
-                if whole { Doubt::Everything } else { Doubt::Only(plan.report.applied.clone()) };
-            plan.guards.push((guard.clone(), written));
-        }
-        Ok(plan)
-    }
-
-    pub fn report(&self) -> &RestoreReport {
-        &self.report
-    }
-
-    /// The component and name of each stored tensor that will be read.
-    pub fn sources(&self) -> impl Iterator<Item = (&str, &str)> {
-        let fixed = self.targets.iter().map(|target| (&*target.component, &*target.name));
-        fixed.chain(self.unmade.iter().map(|unmade| (&*unmade.component, &*unmade.name)))
-    }
-
-    /// Makes the variable tensors, marks the state unusable, and returns the tensors to fill.
-    pub fn begin(&mut self) -> Result<Vec<Target>> {
-        for Unmade { live_component, component, name, stored, device } in self.unmade.drain(..) {
-            let tensor = memory::allocate(stored.dtype, &stored.shape, &device)?;
-            let handback = self.handbacks.entry(live_component).or_default();
-            handback.tensors.insert(name.clone(), tensor.clone());
-            self.targets.push(Target { component, name, tensor });
-        }
-        memory::synchronize(self.targets.iter().map(|target| &target.tensor))?;
-        self.guards.iter().for_each(|(guard, written)| guard.mark(written));
-        Ok(std::mem::take(&mut self.targets))
-    }
-
-    /// Hands back the values and variable tensors, and clears the marks.
-    pub fn finish(self, state: &mut (impl Stateful + ?Sized)) -> Result<RestoreReport> {
-        state.restore(&Restored { components: &self.handbacks, path: String::new() })?;
-        self.guards.iter().for_each(|(guard, written)| guard.clear(written));
-        self.guards.iter().try_for_each(|(guard, _)| guard.check())?;
-        Ok(self.report)
-    }
-}
-
-struct Matcher<'a> {
+pub struct Matcher<'a> {
     options: &'a RestoreOptions,
+    stored: &'a Outline,
     plan: Plan,
     setting_differences: Vec<Difference>,
     tensor_differences: Vec<Difference>,
@@ -124,14 +22,33 @@ struct Matcher<'a> {
     filled: HashMap<memory::Identity, (String, u128)>,
 }
 
-impl Matcher<'_> {
+impl<'a> Matcher<'a> {
+    pub fn new(options: &'a RestoreOptions, stored: &'a Outline) -> Self {
+        Self {
+            options,
+            stored,
+            plan: Plan::default(),
+            setting_differences: Vec::new(),
+            tensor_differences: Vec::new(),
+            unmatched_allowances: options.may_change.iter().map(String::as_str).collect(),
+            filled: HashMap::new(),
+        }
+    }
+
     /// Returns the names of the live components that will not be restored whole.
-    fn components<'l>(&mut self, live: &'l Live, stored: &Outline) -> Vec<&'l str> {
+    pub fn components<'l>(&mut self, live: &'l Live) -> Vec<&'l str> {
+        let stored = &self.stored.components;
         let weights_from = self.options.weights_from.as_deref();
         let mut incomplete = Vec::new();
         for (name, component) in &live.components {
             self.plan.handbacks.insert(name.clone(), unchanged(component));
             let missing_before = self.plan.report.missing.len();
+            if self.stored.partial {
+                let own = component.settings.as_ref();
+                settings::walk(name, own, own, &mut |name, _| {
+                    self.unmatched_allowances.remove(name);
+                });
+            }
             let source = weights_from.unwrap_or(name);
             let left_alone = weights_from.is_some() && name != MODEL;
             match stored.get(source) {
@@ -157,7 +74,8 @@ impl Matcher<'_> {
     }
 
     fn description(&mut self, name: &str, live: &LiveComponent, stored: &StoredComponent) {
-        if live.kind != stored.kind {
+        let is_partial = self.stored.partial;
+        if live.kind != stored.kind && !(is_partial && stored.kind.is_none()) {
             let show = |kind: &Option<String>| {
                 kind.as_ref().map_or("no kind".into(), |k| format!("kind `{k}`"))
             };
@@ -168,22 +86,18 @@ impl Matcher<'_> {
             ));
             return;
         }
-        settings::walk(
-            name,
-            stored.settings.as_ref(),
-            live.settings.as_ref(),
-            &mut |name, found| {
-                // An allowance may name a field of a setting that one side lacks as a whole.
-                self.unmatched_allowances.retain(|allowed| {
-                    *allowed != name && !(found.is_some() && is_within(allowed, name, '.'))
-                });
-                if self.options.may_change.iter().any(|allowed| is_within(name, allowed, '.')) {
-                    self.plan.report.changed.extend(found);
-                } else {
-                    self.setting_differences.extend(found);
-                }
-            },
-        );
+        let walk = if is_partial { settings::walk_imported } else { settings::walk };
+        walk(name, stored.settings.as_ref(), live.settings.as_ref(), &mut |name, found| {
+            // An allowance may name a field of a setting that one side lacks as a whole.
+            self.unmatched_allowances.retain(|allowed| {
+                *allowed != name && !(found.is_some() && is_within(allowed, name, '.'))
+            });
+            if self.options.may_change.iter().any(|allowed| is_within(name, allowed, '.')) {
+                self.plan.report.changed.extend(found);
+            } else {
+                self.setting_differences.extend(found);
+            }
+        });
         match (&stored.value, &live.value) {
             (Some(stored), Some(live)) => match (live.check)(stored) {
                 Ok(()) => {
@@ -208,8 +122,15 @@ impl Matcher<'_> {
         source: &str,
         stored: &StoredComponent,
     ) {
+        // Other tools keep a tied tensor under one of its names.
+        let supplied: HashSet<_> = (live.tensors.iter())
+            .filter(|(name, _)| self.stored.partial && stored.tensors.contains_key(*name))
+            .map(|(_, entry)| memory::identity(&entry.tensor))
+            .collect();
         for (tensor_name, entry) in &live.tensors {
-            if stored.tensors.contains_key(tensor_name) {
+            if stored.tensors.contains_key(tensor_name)
+                || supplied.contains(&memory::identity(&entry.tensor))
+            {
                 continue;
             } else if entry.variable && live.variable_names.is_some() {
                 self.handback(name).tensors.remove(tensor_name);
@@ -229,6 +150,11 @@ impl Matcher<'_> {
                 device: device.clone(),
             };
             match (live.tensors.get(tensor_name), &live.variable_names) {
+                // Such as BatchNorm's `num_batches_tracked`, which candle does without.
+                (None, None) if self.stored.partial && stored.role == Role::Buffer => {
+                    self.plan.report.unused.push(full_name);
+                    continue;
+                }
                 (None, None) => {
                     self.unused(full_name, &stored_layout(), "no such tensor");
                     continue;
@@ -275,7 +201,11 @@ impl Matcher<'_> {
     }
 
     fn missing(&mut self, name: String, stored: &str, live: &str) {
-        self.one_sided(&name, stored, live);
+        let component = name.split(':').next();
+        let weights = self.options.weights_from.as_deref().unwrap_or(MODEL);
+        if !self.stored.partial || [Some(MODEL), Some(weights)].contains(&component) {
+            self.one_sided(&name, stored, live);
+        }
         self.plan.report.missing.push(name);
     }
 
@@ -300,7 +230,7 @@ impl Matcher<'_> {
         self.plan.handbacks.entry(component.to_owned()).or_default()
     }
 
-    fn conclude(self) -> Result<Plan> {
+    pub fn conclude(self) -> Result<Plan> {
         let mut differences = self.setting_differences;
         let misspelt = |name| Difference::new(name, "no such setting", "it in `allow_change`");
         differences.extend(self.unmatched_allowances.into_iter().map(misspelt));
