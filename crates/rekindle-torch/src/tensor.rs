@@ -130,3 +130,31 @@ fn copy(axes: &[Axis], width: usize, source: &[u8], out: &mut [u8]) {
         copy(inner, width, &source[index * axis.source_step..], &mut out[index * axis.step..]);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rekindle_checkpoint::raw::Folder;
+
+    use super::*;
+    use crate::file::File;
+
+    #[test]
+    fn a_view_that_reaches_past_the_window_is_gathered_exactly() -> anyhow::Result<()> {
+        let (rows, columns) = (2101, 2111);
+        let values = Vec::from_iter(0..(rows * columns) as u32);
+        let path = tempfile::NamedTempFile::new()?;
+        std::fs::write(&path, Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes())))?;
+        let (folder, key) = Folder::open(path.path(), &[])?;
+        let file = File::open(&folder, &key.unwrap())?;
+        assert!(file.size > WINDOW as u64);
+        let storage = Storage::new(&file, "0", 0, file.size, None)?.into();
+
+        // Three columns, far apart, as rows.
+        let view = View::strided(&storage, DType::U32, 5, vec![3, rows], &[1000, columns]).unwrap();
+        let column = |index: usize| {
+            Vec::from_iter(values[5 + 1000 * index..].iter().step_by(columns).copied())
+        };
+        assert_eq!(view.load()?.to_vec2::<u32>()?, [0, 1, 2].map(column));
+        Ok(())
+    }
+}
