@@ -5,7 +5,7 @@ use std::{env, path::PathBuf, process::Command, time::Instant};
 use anyhow::Result;
 
 use crate::{
-    dependencies,
+    dependencies, mpi,
     programs::{Run, cargo, command, prepend_path, script, target, tools},
     servers, smoke, torture,
 };
@@ -45,6 +45,12 @@ pub fn run() -> Result<()> {
         ))
     })?;
     with_tool("torture", "minio", |_| torture::run(&torture::Args::SHORT))?;
+    match command("mpirun", "--version").read() {
+        Ok(_) => with_tool("ranks under Open MPI", "minio", |_| mpi::run())?,
+        Err(_) => eprintln!(
+            "== ranks under Open MPI: SKIPPED, since mpirun is missing; .ci/run installs it"
+        ),
+    }
     with_tool("NEON under qemu", "cross/bin/cargo", |_| neon())?;
     stage("smoke", || smoke::run(&smoke::Args::default()))?;
     // A workspace build unifies features, and so hides one that a crate forgot to ask for.

@@ -7,6 +7,7 @@ mod cuda;
 mod dependencies;
 mod finetune;
 mod install;
+mod mpi;
 mod programs;
 mod servers;
 mod smoke;
@@ -27,6 +28,8 @@ enum Task {
     Ci,
     /// Kill trainers, race them, break their network and fill their disk
     Torture(torture::Args),
+    /// Run the MPI example on loopback: killed, signalled and resharded
+    Mpi,
     /// Run a command with MinIO and Azurite on loopback
     Servers(servers::Args),
     /// Time rekindle and its peers in turn
@@ -54,6 +57,7 @@ impl Task {
             Self::Smoke(args) => smoke::run(&args),
             Self::Ci => ci::run(),
             Self::Torture(args) => torture::run(&args),
+            Self::Mpi => mpi::run(),
             Self::Servers(args) => servers::run(&args),
             Self::Bench(args) => bench::run(&args),
             Self::Finetune => finetune::run(),

@@ -30,7 +30,10 @@ pub struct Trainer {
 /// What a trainer has printed.
 #[derive(Clone, Debug, Default)]
 pub struct Said {
+    /// Of each rank, if it has several.
+    pub pids: Vec<u32>,
     pub resumed: Option<u64>,
+    pub stopped: Option<u64>,
     pub saved: Vec<u64>,
     pub loss: Option<f64>,
     pub state: Option<String>,
@@ -52,6 +55,11 @@ impl Trainer {
             let step = field("step=").and_then(|step| step.parse().ok());
             match line.split(' ').next() {
                 Some("resumed") => self.said.resumed = step,
+                Some("stopped") => self.said.stopped = step,
+                Some("started") => {
+                    let pids = field("pids=").unwrap_or_default().split(',');
+                    self.said.pids = pids.map(str::parse).collect::<Result<_, _>>()?;
+                }
                 Some("saved") => self.said.saved.extend(step),
                 _ => {
                     self.said.loss = field("loss=").and_then(|loss| loss.parse().ok());

@@ -1,16 +1,15 @@
 use std::{any::type_name, collections::HashMap, fmt};
 
 use candle_core::{Device, Tensor};
+use rekindle_runtime::Rank;
 use rekindle_state::{
     Difference, RestoreOptions, RestoreReport, Stateful,
-    raw::{self, Json, Live, Plan, memory},
+    raw::{self, Json, Live},
 };
 use serde::de::DeserializeOwned;
 
 use crate::{
-    CheckpointInfo, Error, ErrorKind, Result,
-    format::manifest::Component,
-    load::{CloseOnDrop, Gate, Stored},
+    CheckpointInfo, Error, ErrorKind, Result, fit::Fit, format::manifest::Component, load::Stored,
     threads::Task,
 };
 
@@ -66,8 +65,8 @@ impl Checkpoint {
         options: &RestoreOptions,
     ) -> Result<RestoreReport> {
         let (stored, live, options) = (self.stored.clone(), Live::of(state)?, options.clone());
-        let plan = Task::spawn(move || stored.plan(&live, &options, None)).await?;
-        self.stored.carry_out(plan, state).await
+        let fit = Task::spawn(move || Fit::new(&stored, Rank::SOLO, &live, &options, None)).await?;
+        fit.carry_out(state).await
     }
 
     /// Reads one component's tensors, such as [`MODEL`](rekindle_state::MODEL)'s, with no model at
@@ -108,37 +107,6 @@ fn decode<T: DeserializeOwned>(component: &str, stored: Option<&Json>) -> Result
     };
     let stored = stored.ok_or_else(|| differ(&"none", String::new()))?;
     raw::decode(stored).map_err(|error| differ(stored, format!(" ({error})")))
-}
-
-impl Stored {
-    /// Checks all that can be checked before a live value changes. A difference that the caller
-    /// has found is listed with the rest.
-    pub(crate) fn plan(
-        &self,
-        live: &Live,
-        options: &RestoreOptions,
-        known: Option<Difference>,
-    ) -> Result<Plan> {
-        let plan = Plan::new(live, &self.manifest.outline(), options).map_err(Error::from);
-        if let Some(known) = known {
-            let others = plan.as_ref().err().map_or(&[][..], Error::differences);
-            return Err(Error::mismatch([&[known], others].concat()));
-        }
-        plan.and_then(|plan| self.check_files(plan.sources()).map(|()| plan))
-    }
-
-    pub(crate) async fn carry_out(
-        &self,
-        mut plan: Plan,
-        state: &mut (impl Stateful + ?Sized),
-    ) -> Result<RestoreReport> {
-        let (stored, targets, gate) = (self.clone(), plan.begin()?, Gate::default());
-        let _close = CloseOnDrop(gate.clone());
-        let size = targets.iter().map(|target| memory::size(&target.tensor) as u64).sum();
-        Task::spawn(move || stored.fill(&targets, &gate, &stored.storage.meter(false, size)))
-            .await?;
-        Ok(plan.finish(state)?)
-    }
 }
 
 impl fmt::Debug for Checkpoint {

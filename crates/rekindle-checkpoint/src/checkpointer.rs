@@ -1,12 +1,11 @@
 use std::{fmt, path::Path, time::Duration};
 
-use rekindle_runtime::StopSignal;
+use rekindle_runtime::{Rank, StopSignal};
 use rekindle_state::{RestoreOptions, Stateful, raw::Live};
 
 use crate::{
-    CheckpointInfo, Error, Keep, Result, Run, Store,
+    CheckpointInfo, Error, Keep, RankedRun, Ranks, Result, Run, Store,
     due::Triggers,
-    format::manifest::Change,
     resume::Resume,
     writer::{Policy, Writer, check_name},
 };
@@ -31,6 +30,7 @@ impl Checkpointer {
         let resume = Resume {
             storage: store.storage.clone(),
             experiment: experiment.into(),
+            rank: Rank::SOLO,
             options: RestoreOptions::new(),
             may_fall_back: false,
             skipped: Vec::new(),
@@ -111,33 +111,46 @@ impl Checkpointer {
 
     /// [`resume`](Self::resume), without blocking.
     pub async fn resume_async(self, state: &mut (impl Stateful + ?Sized)) -> Result<Run> {
+        self.validate(state)?;
         let Self { resume, triggers, policy } = self;
-        check_name("the experiment's name", &resume.experiment)?;
-        policy.keep.iter().try_for_each(Keep::validate)?;
-        if triggers.steps == Some(0) {
+        let storage = resume.storage.clone();
+        let (log, restored) = resume.run(state).await?;
+        let mut writer = Writer::new(&storage, log, policy);
+        let resumed = restored.map(|(stored, resumed)| {
+            // Tensors that were not read have not been verified.
+            writer.sound_head = resumed.report.unused.is_empty().then_some(stored.manifest);
+            writer.record_changes(&resumed.report.changed);
+            resumed
+        });
+        Ok(Run::new(writer, triggers.start(state.current_step()?), resumed))
+    }
+
+    /// [`resume`](Self::resume), for one process of several. Every rank calls it, with the same
+    /// store, and all succeed or all fail. The checkpoint may be from any number of ranks.
+    pub fn resume_with_ranks<'a>(
+        self,
+        mut ranks: Ranks<'a>,
+        state: &mut (impl Stateful + ?Sized),
+    ) -> Result<RankedRun<'a>> {
+        let experiments =
+            ranks.agree("resume", self.validate(state).map(|()| self.resume.experiment.clone()))?;
+        Ranks::require_alike("the experiment", &experiments)?;
+        RankedRun::resume(ranks, self.resume, self.triggers, self.policy, state)
+    }
+
+    fn validate(&self, state: &(impl Stateful + ?Sized)) -> Result<()> {
+        check_name("the experiment's name", &self.resume.experiment)?;
+        self.policy.keep.iter().try_for_each(Keep::validate)?;
+        if self.triggers.steps == Some(0) {
             return Err(Error::invalid("cannot save every 0 steps; give 1 or more"));
         }
-        if triggers.steps.is_some() && Live::of(state)?.step.is_none() {
+        if self.triggers.steps.is_some() && Live::of(state)?.step.is_none() {
             return Err(Error::invalid(
                 "`every_steps` would never save, since this state has no step; add a counter with \
                  `Components::with_step`, or use `State::step`",
             ));
         }
-        let storage = resume.storage.clone();
-        let (log, restored) = resume.run(state).await?;
-        let mut writer = Writer::new(&storage, log, policy);
-        let resumed = restored.map(|(stored, resumed)| {
-            let report = &resumed.report;
-            // Tensors that were not read have not been verified.
-            writer.sound_head = report.unused.is_empty().then_some(stored.manifest);
-            writer.about.changed.extend(report.changed.iter().map(|difference| Change {
-                setting: difference.name.clone(),
-                from: difference.stored.clone(),
-                to: difference.live.clone(),
-            }));
-            resumed
-        });
-        Ok(Run::new(writer, triggers.start(state.current_step()?), resumed))
+        Ok(())
     }
 }
 

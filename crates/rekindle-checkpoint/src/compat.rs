@@ -1,10 +1,12 @@
 //! The two calls of syvain-training-utils, over the same writer and reader as everything else.
 
+use rekindle_runtime::Rank;
 use rekindle_state::{RestoreOptions, Stateful, raw::Live};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, ErrorKind, Result, SaveOptions, Store,
+    fit::Fit,
     format::{self, manifest::Curriculum},
     log::{History, Kind, Log, survey},
     save::Capture,
@@ -137,8 +139,8 @@ pub fn load_training_checkpoint_if_available(
         };
         let manifest = &stored.manifest;
         let other = other_experiment(&manifest.experiment, experiment_slug);
-        let plan = stored.plan(&Live::of(state)?, &RestoreOptions::new(), other)?;
-        pollster::block_on(stored.carry_out(plan, state))?;
+        let fit = Fit::new(&stored, Rank::SOLO, &Live::of(state)?, &RestoreOptions::new(), other)?;
+        pollster::block_on(fit.carry_out(state))?;
         let curriculum = manifest.curriculum.unwrap_or_default();
         Ok(Some(ResumeCheckpoint {
             experiment_slug: experiment_slug.into(),

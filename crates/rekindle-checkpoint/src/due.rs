@@ -45,6 +45,10 @@ impl Due {
         })
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.triggers.is_stopping()
+    }
+
     pub fn began(&mut self, step: u64) {
         self.last =
             Some(Began { step, time: Instant::now(), after_stop: self.triggers.is_stopping() });

@@ -1,6 +1,7 @@
 use std::fmt;
 
 use rekindle_state::Difference;
+use serde::{Deserialize, Serialize};
 
 /// The result of this crate's fallible calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,7 +21,8 @@ struct Details {
 }
 
 /// The kinds of [`Error`] that call for different handling.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The checkpoint does not fit the program; see [`Error::differences`]. Nothing has changed.
@@ -42,6 +44,11 @@ pub enum ErrorKind {
     NotFound,
     /// Weights or optimizer state hold a NaN or an infinity, and were not saved.
     NonFinite,
+    /// Ranks differ in something that they should all have alike. Nothing was committed.
+    Drifted,
+    /// A rank is dead or late, or the all-gather has failed. This job cannot save again, and should
+    /// exit.
+    RankLost,
     /// A restore or an update stopped halfway through the live tensors. Restore again.
     Unusable,
     /// The store needs a newer release, a Cargo feature, or something that its server lacks.
@@ -83,6 +90,37 @@ impl Error {
     }
 }
 
+/// An error on its way to another rank.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    kind: ErrorKind,
+    message: String,
+    differences: Vec<[String; 3]>,
+}
+
+impl Failure {
+    /// The error, as one that `rank` has had.
+    pub fn on_rank(mut self, rank: usize) -> Error {
+        self.message.insert_str(0, &format!("on rank {rank}: "));
+        self.into()
+    }
+}
+
+impl From<&Error> for Failure {
+    fn from(error: &Error) -> Self {
+        let Details { kind, message, differences } = *error.0.clone();
+        let differences = differences.into_iter().map(|d| [d.name, d.stored, d.live]).collect();
+        Self { kind, message, differences }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(Failure { kind, message, differences }: Failure) -> Self {
+        let differences = differences.into_iter().map(|[name, a, b]| Difference::new(name, a, b));
+        Self(Box::new(Details { kind, message, differences: differences.collect() }))
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)
@@ -109,6 +147,12 @@ impl From<rekindle_state::Error> for Error {
             _ => (ErrorKind::System, Vec::new()),
         };
         Self(Box::new(Details { kind, message, differences }))
+    }
+}
+
+impl From<rekindle_runtime::Error> for Error {
+    fn from(error: rekindle_runtime::Error) -> Self {
+        Self::new(ErrorKind::System, error)
     }
 }
 

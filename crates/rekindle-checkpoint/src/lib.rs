@@ -1,19 +1,24 @@
 #![doc = include_str!("../README.md")]
 
+mod background;
+mod band;
 mod checkpoint;
 mod checkpointer;
 mod compat;
 mod due;
 mod error;
+mod fit;
 mod format;
 mod import;
 mod info;
 mod inspect;
 mod load;
 mod log;
+mod mailbox;
 mod manage;
 mod pick;
 mod progress;
+mod ranks;
 mod resume;
 mod retention;
 mod run;
@@ -50,6 +55,7 @@ pub use inspect::{
 pub use manage::Repaired;
 pub use pick::Pick;
 pub use progress::Progress;
+pub use ranks::{RankedRun, Ranks};
 pub use resume::Resumed;
 pub use retention::Keep;
 pub use run::Run;

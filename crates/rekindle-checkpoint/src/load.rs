@@ -10,11 +10,12 @@ use std::{
 
 use candle_core::{Device, Tensor};
 use parking_lot::{RwLock, RwLockReadGuard};
-use rekindle_state::raw::{Target, memory};
+use rekindle_state::raw::{Cut, Target, memory};
 
 use crate::{
     Error, ErrorKind, Result,
-    format::{Hash, Id, Manifest},
+    band::{Band, Overlap},
+    format::{Hash, Id, Manifest, manifest::Slice},
     log::{Entry, survey},
     progress::Meter,
     runs::runs,
@@ -45,8 +46,26 @@ pub struct Chunk<'a> {
     pub range: Range<u64>,
     pub hash: Hash,
     pub owner: Name<'a>,
-    /// Where it belongs among the tensor's bytes.
-    pub at: usize,
+}
+
+/// Where a chunk's bytes go in a live tensor.
+struct Route {
+    slice: Band,
+    /// The chunk's place in its slice.
+    range: Range<usize>,
+    target: Band,
+}
+
+impl Route {
+    /// With each source counted from the start of the chunk.
+    fn overlaps(&self) -> impl Iterator<Item = Overlap> {
+        let start = self.range.start;
+        let overlaps = self.slice.overlaps(self.range.clone(), self.target);
+        overlaps.map(move |Overlap { from, to }| Overlap {
+            from: from.start - start..from.end - start,
+            to,
+        })
+    }
 }
 
 /// Lets the owner of live tensors take them back from the threads that fill them.
@@ -86,9 +105,16 @@ impl Stored {
 
     /// Checks the size and header of each file that holds one of these tensors.
     pub fn check_files<'a>(&self, tensors: impl Iterator<Item = Name<'a>>) -> Result<()> {
-        let tensors = tensors.filter_map(|(component, name)| self.manifest.tensor(component, name));
-        let files: BTreeSet<&str> =
-            tensors.flat_map(|t| &t.slices).map(|slice| &*slice.file).collect();
+        self.check_files_of(tensors.map(|name| (name, None)))
+    }
+
+    /// Likewise, for parts of tensors.
+    pub fn check_files_of<'a>(
+        &self,
+        parts: impl Iterator<Item = (Name<'a>, Option<&'a Cut>)>,
+    ) -> Result<()> {
+        let slices = parts.flat_map(|(name, cut)| self.slices(name, cut));
+        let files: BTreeSet<&str> = slices.map(|(slice, ..)| &*slice.file).collect();
         let check = |key: &&str, scratch: &mut Vec<u8>| self.check_file(key, scratch);
         threads::map(self.storage.profile().readers, &Vec::from_iter(files), check).map(drop)
     }
@@ -126,29 +152,44 @@ impl Stored {
     }
 
     /// The chunks of one tensor, in order.
-    pub fn chunks<'a>(
+    pub fn chunks<'a>(&'a self, name: Name<'a>) -> impl Iterator<Item = Chunk<'a>> {
+        self.routes(name, None).map(|(chunk, _)| chunk)
+    }
+
+    /// The slices that may hold some of a part of a tensor, each with its band and the part's.
+    fn slices<'s>(
+        &'s self,
+        (component, name): Name,
+        cut: Option<&Cut>,
+    ) -> Vec<(&'s Slice, Band, Band)> {
+        let Some(tensor) = self.manifest.tensor(component, name) else { return Vec::new() };
+        let size = tensor.size() as usize;
+        let target = Band::live(tensor, size, cut);
+        let place = |(before, slice): (_, &'s Slice)| {
+            (slice, Band::stored(tensor, size, before, slice.size), target)
+        };
+        let slices = tensor.placed_slices().map(place);
+        slices.filter(|(_, band, _)| cut.is_none() || band.may_meet(target)).collect()
+    }
+
+    /// The chunks that hold some of a part of a tensor.
+    fn routes<'a>(
         &'a self,
-        component: &'a str,
-        name: &'a str,
-    ) -> impl Iterator<Item = Chunk<'a>> {
+        owner: Name<'a>,
+        cut: Option<&Cut>,
+    ) -> impl Iterator<Item = (Chunk<'a>, Route)> + use<'a> {
         let chunk_size = self.manifest.chunk_size;
-        let slices =
-            self.manifest.tensor(component, name).into_iter().flat_map(|tensor| &tensor.slices);
-        let placed =
-            slices.scan(0, |end, slice| Some((std::mem::replace(end, *end + slice.size), slice)));
-        placed.flat_map(move |(slice_at, slice)| {
+        let routes = self.slices(owner, cut).into_iter().flat_map(move |(slice, band, target)| {
             slice.chunks.iter().zip((0..).step_by(chunk_size)).map(move |(&hash, start)| {
-                let in_file = |position: usize| slice.offset + position as u64;
-                let range = in_file(start)..in_file(slice.size.min(start + chunk_size));
-                Chunk {
-                    file: &slice.file,
-                    range,
-                    hash,
-                    owner: (component, name),
-                    at: slice_at + start,
-                }
+                let end = slice.size.min(start + chunk_size);
+                let range = slice.offset + start as u64..slice.offset + end as u64;
+                (
+                    Chunk { file: &slice.file, range, hash, owner },
+                    Route { slice: band, range: start..end, target },
+                )
             })
-        })
+        });
+        routes.filter(|(_, route)| route.overlaps().next().is_some())
     }
 
     pub fn size_of(&self, names: &[Name]) -> u64 {
@@ -167,7 +208,7 @@ impl Stored {
         let target = |&(component, name): &Name| {
             let stored = &self.manifest.components[component].tensors[name];
             let tensor = memory::allocate(stored.dtype, &stored.shape, device)?;
-            Ok(Target { component: component.into(), name: name.into(), tensor })
+            Ok(Target { component: component.into(), name: name.into(), tensor, cut: None })
         };
         let targets = names.iter().map(target).collect::<Result<Vec<_>>>()?;
         memory::synchronize(targets.iter().map(|target| &target.tensor))?;
@@ -178,12 +219,21 @@ impl Stored {
     /// Streams the stored tensors into the live ones, for as long as `gate` is open.
     pub fn fill(&self, targets: &[Target], gate: &Gate, meter: &Meter) -> Result<()> {
         let chunks = targets.iter().flat_map(|target| {
-            self.chunks(&target.component, &target.name).map(|chunk| (chunk, &target.tensor))
+            let routes = self.routes((&target.component, &target.name), target.cut.as_ref());
+            routes.map(|(chunk, route)| (chunk, (route, &target.tensor)))
         });
-        self.read(chunks.collect(), meter, |chunk, tensor: &&Tensor, reader, scratch| {
+        self.read(chunks.collect(), meter, |chunk, (route, tensor), reader, scratch| {
             let _open = gate.enter()?;
-            let range = chunk.at..chunk.at + chunk.size();
-            memory::fill(tensor, range, scratch, |out| self.receive(chunk, reader, out))
+            if let Some(Overlap { to, .. }) =
+                route.overlaps().next().filter(|o| o.from.len() == chunk.size())
+            {
+                let receive = |out: &mut [u8]| self.receive(chunk, reader, out);
+                return memory::fill(tensor, to..to + chunk.size(), scratch, receive);
+            }
+            scratch.resize(chunk.size(), 0);
+            self.receive(chunk, reader, scratch)?;
+            let write = |Overlap { from, to }| memory::write(tensor, to, &scratch[from]);
+            Ok(route.overlaps().try_for_each(write)?)
         })
     }
 

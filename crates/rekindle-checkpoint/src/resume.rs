@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use rekindle_state::{
-    RestoreOptions, RestoreReport, Stateful,
-    raw::{Live, Plan},
-};
+use rekindle_runtime::Rank;
+use rekindle_state::{Difference, RestoreOptions, RestoreReport, Stateful, raw::Live};
 
 use crate::{
     CheckpointInfo, Error, ErrorKind, Result,
+    fit::Fit,
     format::Id,
     load::{CloseOnDrop, Gate, Stored, expired},
     log::{Entry, History, Kind, Log, Record},
@@ -34,13 +33,11 @@ pub struct Resumed {
 pub struct Resume {
     pub storage: Storage,
     pub experiment: String,
+    pub rank: Rank,
     pub options: RestoreOptions,
     pub may_fall_back: bool,
     pub skipped: Vec<(Arc<Entry>, Error)>,
 }
-
-/// A checkpoint that fits the live state.
-type Fitting = (Stored, Plan);
 
 impl Resume {
     /// Returns a log that ends with our claim, and what was restored.
@@ -54,16 +51,13 @@ impl Resume {
         let (mut resume, (mut log, mut fitting)) =
             self.off_thread(move |resume| chase(|| resume.claim(&live, &gate))).await?;
         let (stored, report) = loop {
-            let Some((stored, plan)) = fitting else {
+            let Some(fit) = fitting else {
                 return Ok(Live::of(state)?.check_usable().map(|()| (log, None))?);
             };
-            match stored.carry_out(plan, state).await {
+            let stored = fit.stored.clone();
+            match fit.carry_out(state).await {
                 Ok(report) => break (stored, report),
-                // Only a writer's commit can drop the head, and we had claimed the store.
-                Err(error) if error.kind() == ErrorKind::Expired && resume.skipped.is_empty() => {
-                    return Err(fenced(&resume.storage, log.history().last.epoch));
-                }
-                Err(error) => resume.skip(&stored.entry, error)?,
+                Err(error) => resume.pass_over(&log, &stored.entry, error)?,
             }
             let (live, history) = (Live::of(state)?, log.history().clone());
             (resume, fitting) =
@@ -76,14 +70,28 @@ impl Resume {
                 .off_thread(move |resume| resume.roll_back(&mut log, sound).map(|()| log))
                 .await?;
         }
-        let skipped =
-            resume.skipped.into_iter().map(|(entry, error)| (CheckpointInfo::new(&entry), error));
-        let resumed = Resumed {
-            checkpoint: CheckpointInfo::new(&stored.entry),
-            report,
-            skipped: skipped.collect(),
-        };
+        let resumed = resume.resumed(&stored.entry, report);
         Ok((log, Some((stored, resumed))))
+    }
+
+    pub fn resumed(&self, entry: &Entry, report: RestoreReport) -> Resumed {
+        let skipped =
+            self.skipped.iter().map(|(entry, error)| (CheckpointInfo::new(entry), error.clone()));
+        Resumed { checkpoint: CheckpointInfo::new(entry), report, skipped: skipped.collect() }
+    }
+
+    /// Whether a checkpoint fits this rank.
+    pub fn fit(&self, entry: &Arc<Entry>, live: &Live, known: Option<Difference>) -> Result<Fit> {
+        Fit::new(&Stored::open(&self.storage, entry)?, self.rank, live, &self.options, known)
+    }
+
+    /// Fails unless an older checkpoint may be tried, after this one could not be restored.
+    pub fn pass_over(&mut self, log: &Log, entry: &Arc<Entry>, error: Error) -> Result<()> {
+        // Only a writer's commit can drop the head, and we had claimed the store.
+        if error.kind() == ErrorKind::Expired && self.skipped.is_empty() {
+            return Err(fenced(&self.storage, log.history().last.epoch));
+        }
+        self.skip(entry, error)
     }
 
     async fn off_thread<T: Send + 'static>(
@@ -93,7 +101,7 @@ impl Resume {
         Task::spawn(move || work(&mut self).map(|result| (self, result))).await
     }
 
-    fn claim(&mut self, live: &Live, gate: &Gate) -> Result<(Log, Option<Fitting>)> {
+    pub fn claim(&mut self, live: &Live, gate: &Gate) -> Result<(Log, Option<Fit>)> {
         Log::prepare(&self.storage)?;
         let mut log = Log::read(&self.storage)?;
         let head_of = |history: &History| history.head().map(|head| head.id);
@@ -120,7 +128,7 @@ impl Resume {
         Ok((log, fitting))
     }
 
-    fn roll_back(&self, log: &mut Log, sound: Id) -> Result<()> {
+    pub fn roll_back(&self, log: &mut Log, sound: Id) -> Result<()> {
         let epoch = log.history().last.epoch;
         log.append(|history| {
             require_epoch(&self.storage, epoch, history)?;
@@ -131,7 +139,7 @@ impl Resume {
     }
 
     /// The head or, if that is allowed, the newest checkpoint before it that is not damaged.
-    fn choose(&mut self, history: &History, live: &Live) -> Result<Option<Fitting>> {
+    pub fn choose(&mut self, history: &History, live: &Live) -> Result<Option<Fit>> {
         let other = other_experiment(&history.last.experiment, &self.experiment);
         let Some(head) = history.head() else {
             return other.map_or(Ok(None), |other| Err(Error::mismatch(vec![other])));
@@ -147,10 +155,7 @@ impl Resume {
             if self.skipped.iter().any(|(skipped, _)| skipped.id == entry.id) {
                 continue;
             }
-            let fit = |stored: Stored| {
-                stored.plan(live, &self.options, other.clone()).map(|plan| (stored, plan))
-            };
-            match Stored::open(&self.storage, entry).and_then(fit) {
+            match self.fit(entry, live, other.clone()) {
                 Ok(fitting) => return Ok(Some(fitting)),
                 Err(error) => self.skip(entry, error)?,
             }

@@ -1,16 +1,13 @@
-use std::{
-    fmt,
-    panic::{self, AssertUnwindSafe},
-    sync::Arc,
-};
+use std::fmt;
 
-use futures::{FutureExt, channel::oneshot};
-use memmap2::MmapMut;
-use parking_lot::Mutex;
+use futures::FutureExt;
 use rekindle_state::Stateful;
 
 use crate::{
-    CheckpointInfo, Result, Resumed, SaveOptions, due::Due, save::Capture, threads::Task,
+    CheckpointInfo, Result, Resumed, SaveOptions,
+    background::{Background, conclude},
+    due::Due,
+    save::Capture,
     writer::Writer,
 };
 
@@ -21,23 +18,14 @@ use crate::{
 /// its error. The store's head is then unchanged, and saving again is safe. End with
 /// [`finish`](Self::finish); dropping a run waits too, but can only log a failure.
 pub struct Run {
-    shared: Arc<Mutex<Shared>>,
-    in_flight: Option<Task<Option<CheckpointInfo>>>,
+    background: Background<Writer>,
     due: Due,
     resumed: Option<Resumed>,
 }
 
-/// What the saving thread holds while it works.
-struct Shared {
-    writer: Writer,
-    /// The last snapshot's memory. Touching fresh pages takes longer than copying into them.
-    spare: Option<MmapMut>,
-}
-
 impl Run {
     pub(crate) fn new(writer: Writer, due: Due, resumed: Option<Resumed>) -> Self {
-        let shared = Arc::new(Mutex::new(Shared { writer, spare: None }));
-        Self { shared, in_flight: None, due, resumed }
+        Self { background: Background::new(writer), due, resumed }
     }
 
     /// What the state was restored from, or `None` on a fresh start.
@@ -78,7 +66,7 @@ impl Run {
         self.wait()?;
         let capture = Capture::of(state)?;
         self.due.began(capture.step);
-        let saved = self.shared.lock().writer.save(&capture, options);
+        let saved = self.background.saver().save(&capture, options);
         saved.inspect_err(|_| self.due.failed())
     }
 
@@ -108,7 +96,7 @@ impl Run {
     pub fn finish(&mut self, state: &(impl Stateful + ?Sized)) -> Result<Option<CheckpointInfo>> {
         let earlier = self.wait();
         let last = Capture::of(state)
-            .and_then(|capture| self.shared.lock().writer.save_if_changed(&capture));
+            .and_then(|capture| self.background.saver().save_if_changed(&capture));
         conclude(earlier, last)
     }
 
@@ -126,10 +114,7 @@ impl Run {
 
     /// [`wait`](Self::wait), without blocking.
     pub async fn wait_async(&mut self) -> Result<Option<CheckpointInfo>> {
-        let Some(task) = &mut self.in_flight else { return Ok(None) };
-        let outcome = task.await;
-        self.in_flight = None;
-        outcome.inspect_err(|_| self.due.failed())
+        self.background.wait().await.inspect_err(|_| self.due.failed())
     }
 
     /// [`finish`](Self::finish), without blocking. It copies the state as a background save does.
@@ -155,44 +140,11 @@ impl Run {
         let mut capture = Capture::of(state)?;
         capture.prepare_snapshot()?;
         self.due.began(capture.step);
-        let (shared, (locked, is_locked)) = (self.shared.clone(), oneshot::channel::<()>());
-        self.in_flight = Some(Task::spawn(move || {
-            let Shared { writer, spare } = &mut *shared.lock();
-            capture.take_snapshot(spare.take(), locked)?;
-            let saved = match only_if_changed {
-                true => writer.save_if_changed(&capture),
-                false => writer.save(&capture, &options).map(Some),
-            };
-            *spare = capture.snapshot.take();
-            saved
-        }));
-        // This blocks even in async code: until the locks are held, the borrow of `state` must last.
-        let _ = pollster::block_on(is_locked);
+        self.background.start(capture, move |writer, capture| match only_if_changed {
+            true => writer.save_if_changed(capture?),
+            false => writer.save(capture?, &options).map(Some),
+        });
         Ok(())
-    }
-}
-
-fn conclude(
-    earlier: Result<Option<CheckpointInfo>>,
-    last: Result<Option<CheckpointInfo>>,
-) -> Result<Option<CheckpointInfo>> {
-    match (earlier, last) {
-        (Err(error), Ok(_)) => {
-            Err(error.advise("that was an earlier save, and the final state has been saved"))
-        }
-        (Err(error), Err(last)) if error.kind() != last.kind() => {
-            Err(error.advise(format_args!("the final save failed too: {last}")))
-        }
-        (_, last) => last,
-    }
-}
-
-impl Drop for Run {
-    fn drop(&mut self) {
-        // The loop may be panicking already, and a second panic would abort the process.
-        if let Ok(Err(error)) = panic::catch_unwind(AssertUnwindSafe(|| self.wait())) {
-            tracing::error!("a background save failed: {error}");
-        }
     }
 }
 

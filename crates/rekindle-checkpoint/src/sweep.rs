@@ -7,6 +7,7 @@ use crate::{
     format::{Id, LOG, MANIFEST, Manifest, POINTER, shard},
     load::Stored,
     log::{History, Log, Record, survey},
+    mailbox,
     storage::{Storage, staged_name},
     threads,
 };
@@ -34,6 +35,7 @@ impl Sweeper {
     /// Spares reading a manifest that the caller has at hand.
     pub fn remember(&mut self, manifest: &Manifest) {
         self.borrowed.insert(manifest.id, borrowed_by(manifest));
+        self.litter.remove(&manifest.id);
     }
 
     /// Deletes an attempt of the caller's own that no record names or ever will, now or, if `now`
@@ -54,6 +56,7 @@ impl Sweeper {
         let Some(history) = log.durable_history() else { return Ok(()) };
         if !self.surveyed {
             self.remove_staging_files(history.last.seq)?;
+            mailbox::clear(&self.storage, |id| id.epoch < history.last.epoch)?;
             let retained: HashSet<Id> = history.retained.iter().map(|entry| entry.id).collect();
             let found = survey::directories(&self.storage)?.into_iter();
             self.litter.extend(found.filter(|id| !retained.contains(id)).map(|id| (id, None)));

@@ -15,7 +15,7 @@ use crate::{
     log::Kind,
     log::{Entry, History, Log},
     retention,
-    save::{self, Capture, Rules},
+    save::{self, Capture, Contents, Reusable, Rules},
     storage::Storage,
     sweep::Sweeper,
 };
@@ -80,39 +80,76 @@ impl Writer {
 
     pub fn save(&mut self, capture: &Capture, options: &SaveOptions) -> Result<CheckpointInfo> {
         options.validate()?;
+        let id = self.begin(capture.step)?;
+        let reuse =
+            self.sound_head.as_deref().filter(|_| !options.full_rewrite).map(Reusable::all_of);
+        let rules = Rules {
+            allow_non_finite: self.policy.allow_non_finite,
+            reuse: reuse.as_ref(),
+            rank: 0,
+        };
+        let contents = save::write_all(&self.storage, id, capture, rules);
+        self.conclude(id, contents, options)
+    }
+
+    /// Starts an attempt, whose shards may then be written.
+    pub fn begin(&mut self, step: u64) -> Result<Id> {
         self.settle()?;
         // What killed saves left goes first, or it could fill the disk before any save succeeds.
         self.sweep();
         self.check_fence()?;
         self.attempt += 1;
         let (epoch, attempt, seq) = (self.epoch, self.attempt, self.history().last.seq);
-        let id = Id { epoch, attempt, seq, step: capture.step, nonce: format::nonce() as u32 };
-        let committed = self.upload(id, capture, options).and_then(|(entry, manifest)| {
+        Ok(Id { epoch, attempt, seq, step, nonce: format::nonce() as u32 })
+    }
+
+    /// Commits an attempt or, if any part of it has failed, clears it away.
+    pub fn conclude(
+        &mut self,
+        id: Id,
+        contents: Result<Contents>,
+        options: &SaveOptions,
+    ) -> Result<CheckpointInfo> {
+        let uploaded = contents.and_then(|contents| self.upload(id, contents, options));
+        let committed = uploaded.and_then(|(entry, manifest)| {
             self.in_doubt = Some(manifest.clone());
             self.commit(entry).map(|()| self.committed(manifest))
         });
         committed.map_err(|error| self.clean_up(id, error))
     }
 
+    /// Has the next commit record what a resume was allowed to change.
+    pub fn record_changes(&mut self, changed: &[Difference]) {
+        self.about.changed.extend(changed.iter().cloned().map(|difference| Change {
+            setting: difference.name,
+            from: difference.stored,
+            to: difference.live,
+        }));
+    }
+
     /// Saves unless the head holds exactly this already.
     pub fn save_if_changed(&mut self, capture: &Capture) -> Result<Option<CheckpointInfo>> {
         self.settle()?;
         if self.sound_head.as_ref().map_or(Ok(false), |head| capture.is_stored_in(head))? {
-            self.sweep();
-            return self.check_fence().map(|()| None);
+            return self.leave_as_it_is().map(|()| None);
         }
         self.save(capture, &SaveOptions::new()).map(Some)
+    }
+
+    /// What is left of a save when the head holds the state already.
+    pub fn leave_as_it_is(&mut self) -> Result<()> {
+        self.settle()?;
+        self.sweep();
+        self.check_fence()
     }
 
     fn upload(
         &self,
         id: Id,
-        capture: &Capture,
+        contents: Contents,
         options: &SaveOptions,
     ) -> Result<(Entry, Arc<Manifest>)> {
-        let reuse = self.sound_head.as_deref().filter(|_| !options.full_rewrite);
-        let rules = Rules { allow_non_finite: self.policy.allow_non_finite, reuse };
-        let save::Written { files, components } = save::write(&self.storage, id, capture, rules)?;
+        let Contents { ranks, files, components } = contents;
         let versions =
             [("candle", &*self.about.candle_version), ("rekindle", env!("CARGO_PKG_VERSION"))];
         let manifest = Manifest {
@@ -128,6 +165,7 @@ impl Writer {
             changed: self.about.changed.clone(),
             origin: self.about.origin.clone(),
             versions: BTreeMap::from(versions.map(|(name, version)| (name.into(), version.into()))),
+            ranks,
             chunk_size: CHUNK_SIZE,
             files,
             components,

@@ -62,7 +62,8 @@ impl Show {
 }
 
 fn facts(description: &Description) -> Table<2> {
-    let Description { info, experiment, run_id, versions, changed, origin, .. } = description;
+    let Description { info, experiment, run_id, ranks, versions, changed, origin, .. } =
+        description;
     let origin = origin.as_ref().map(|origin| match &origin.parent {
         Some(parent) => format!("{}@{parent}", origin.source),
         None => origin.source.clone(),
@@ -79,6 +80,7 @@ fn facts(description: &Description) -> Table<2> {
         ("damaged", mark(info.damaged)),
         ("size", text::size(info.size)),
         ("saved", format!("{:.0}, by run {run_id}", info.created)),
+        ("ranks", if *ranks > 1 { ranks.to_string() } else { String::new() }),
         ("versions", Vec::from_iter(versions).join(", ")),
         ("imported from", origin.unwrap_or_default()),
     ];
@@ -89,7 +91,9 @@ fn facts(description: &Description) -> Table<2> {
 }
 
 fn components(description: &Description) -> Table<5> {
-    let rows = description.components.iter().map(|(name, component)| {
+    // Hundreds of ranks each have a few components of their own, which `--json` lists.
+    let shared = description.components.iter().filter(|(name, _)| !name.contains('@'));
+    let rows = shared.map(|(name, component)| {
         let tensors = &component.tensors;
         let shown = |text: String| if tensors.is_empty() { String::new() } else { text };
         let json = component.settings.as_ref().or(component.value.as_ref());

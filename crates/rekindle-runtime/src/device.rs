@@ -2,10 +2,11 @@ use std::{env, fmt, panic, str::FromStr};
 
 use candle_core::{DType, Device, Tensor, utils};
 
-use crate::{Error, Result};
+use crate::{Error, Rank, Result};
 
 /// Opens the device that `REKINDLE_DEVICE` names, or else the best one that works: CUDA, then
-/// Metal, then the CPU.
+/// Metal, then the CPU. Under a launcher, the CUDA device is the [local rank](Rank::local)'s, unless
+/// the name has an index or `CUDA_VISIBLE_DEVICES` leaves only one.
 ///
 /// Each device that is passed over is logged with the reason; [`DeviceChoice::open`] returns
 /// those reasons. candle has no XPU backend, so Intel GPUs are never chosen.
@@ -56,16 +57,21 @@ pub struct PassedOver {
 }
 
 impl DeviceChoice {
-    /// Reads `REKINDLE_DEVICE`. Unset or empty means [`Auto`](Self::Auto).
+    /// Reads `REKINDLE_DEVICE`. Unset or empty means [`Auto`](Self::Auto), and `cuda` alone means
+    /// the local rank's GPU.
     pub fn from_env() -> Result<Self> {
-        env::var_os("REKINDLE_DEVICE").unwrap_or_default().to_string_lossy().parse()
+        let name = variable("REKINDLE_DEVICE");
+        match name.parse()? {
+            Self::Cuda(_) if !name.contains(':') => Self::own_gpu(),
+            choice => Ok(choice),
+        }
     }
 
     /// Opens the device and runs a kernel on it.
     ///
     /// # Errors
     ///
-    /// If the choice names a device that does not work. [`Auto`](Self::Auto) never fails.
+    /// If the choice names a device that does not work, or the [rank](Rank::from_env) is unclear.
     pub fn open(self) -> Result<DeviceSelection> {
         if self != Self::Auto {
             let device = self
@@ -74,7 +80,7 @@ impl DeviceChoice {
             return Ok(DeviceSelection { device, name: self, passed_over: Vec::new() });
         }
         let mut passed_over = Vec::new();
-        for name in [Self::Cuda(0), Self::Metal(0)] {
+        for name in [Self::own_gpu()?, Self::Metal(0)] {
             match name.try_open() {
                 Ok(device) => return Ok(DeviceSelection { device, name, passed_over }),
                 Err(reason) => {
@@ -89,6 +95,10 @@ impl DeviceChoice {
             }
         }
         Ok(DeviceSelection { device: Device::Cpu, name: Self::Cpu, passed_over })
+    }
+
+    fn own_gpu() -> Result<Self> {
+        Ok(Self::Cuda(gpu_index(Rank::from_env()?, &variable("CUDA_VISIBLE_DEVICES"))))
     }
 
     fn missing_feature(self) -> Option<&'static str> {
@@ -119,6 +129,15 @@ impl DeviceChoice {
             Err(_) => Err("there is no such device, or its driver is incomplete".to_owned()),
         }
     }
+}
+
+fn variable(name: &str) -> String {
+    env::var_os(name).unwrap_or_default().to_string_lossy().into()
+}
+
+/// A scheduler that binds one GPU to each task shows it as the first.
+fn gpu_index(rank: Rank, visible: &str) -> usize {
+    if visible.is_empty() || visible.contains(',') { rank.local() } else { 0 }
 }
 
 fn without_backtrace(error: candle_core::Error) -> String {
@@ -181,6 +200,12 @@ mod tests {
             let message = name.parse::<DeviceChoice>().unwrap_err().to_string();
             assert!(message.contains(name) && message.contains("cuda:N"), "{message}");
         }
+    }
+
+    #[test]
+    fn a_rank_takes_its_own_gpu_unless_it_sees_only_one() {
+        let rank = Rank::new(2, 4).unwrap();
+        assert_eq!(["", "0,1,2,3", "6"].map(|visible| gpu_index(rank, visible)), [2, 2, 0]);
     }
 
     #[test]

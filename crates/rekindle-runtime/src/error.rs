@@ -48,6 +48,16 @@ pub enum Error {
     )]
     NoCompiler,
 
+    /// A rank that cannot be, or launchers' variables that do not agree.
+    #[error(
+        "cannot tell this process's rank: {problem}; correct or unset what the launcher did not set"
+    )]
+    #[non_exhaustive]
+    BadRank {
+        /// What was found.
+        problem: String,
+    },
+
     /// The operating system refused a signal handler.
     #[error("cannot install the stop signal handlers: {0}")]
     Signal(std::io::Error),

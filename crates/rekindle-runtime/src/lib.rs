@@ -3,6 +3,7 @@
 mod compiler;
 mod device;
 mod error;
+mod rank;
 mod run_id;
 mod stop;
 
@@ -11,6 +12,7 @@ pub use candle_core;
 pub use compiler::{require_compile_toolchain, runtime_c_compiler};
 pub use device::{DeviceChoice, DeviceSelection, PassedOver, select_device};
 pub use error::{Error, Result};
+pub use rank::Rank;
 pub use run_id::generate_run_id;
 pub use stop::StopSignal;
 

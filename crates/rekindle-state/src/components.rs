@@ -49,6 +49,12 @@ impl<'a> Components<'a> {
         self
     }
 
+    /// Like [`with`](Self::with), for a component that each rank of a job has
+    /// [its own](State::private) of, such as a cursor into its own files.
+    pub fn with_private(self, name: &str, component: impl Stateful + Send + Sync + 'a) -> Self {
+        self.with(name, Private(component))
+    }
+
     /// Keeps the [unusable mark](Integrity) in a guard of yours. A set has one of its own, but
     /// that is lost when the set is made anew, and a `VarMap` has none.
     pub fn guarded_by(self, integrity: &Integrity) -> Self {
@@ -82,6 +88,18 @@ impl Stateful for Components<'_> {
 impl fmt::Debug for Components<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_set().entries(self.parts.iter().map(|(name, _)| name)).finish()
+    }
+}
+
+struct Private<T>(T);
+
+impl<T: Stateful> Stateful for Private<T> {
+    fn state(&self) -> Result<State> {
+        self.0.state().map(State::private)
+    }
+
+    fn restore(&mut self, restored: &Restored<'_>) -> Result<()> {
+        self.0.restore(restored)
     }
 }
 

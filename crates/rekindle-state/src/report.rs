@@ -48,4 +48,8 @@ pub struct RestoreReport {
     pub unused: Vec<String>,
     /// The settings that were allowed to change, and did. The program's values are in force.
     pub changed: Vec<Difference>,
+    /// What is [private](crate::State::private) to a rank, if the checkpoint is from another number
+    /// of ranks, `n`. It cannot be split or joined: rank `r` has got that of rank `r % n`, and what
+    /// no rank has got stays only in the checkpoint.
+    pub reassigned: Vec<String>,
 }

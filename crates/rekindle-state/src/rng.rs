@@ -18,6 +18,7 @@ use crate::{Restored, Result, State, Stateful};
 #[derive(Clone, Debug)]
 pub struct Rng {
     seed: u64,
+    rank: u32,
     streams: Arc<Mutex<BTreeMap<String, Stream>>>,
 }
 
@@ -37,7 +38,14 @@ enum Purpose {
 impl Rng {
     /// A source whose streams are all at their start.
     pub fn seeded(seed: u64) -> Self {
-        Self { seed, streams: Arc::default() }
+        Self { seed, rank: 0, streams: Arc::default() }
+    }
+
+    /// The source for one rank of a job, at its start. No two ranks draw alike, and rank 0 draws
+    /// as a single process does.
+    #[must_use]
+    pub fn for_rank(self, rank: usize) -> Self {
+        Self { rank: rank as u32, ..Self::seeded(self.seed) }
     }
 
     /// The stream with this name. Asking again gives the same stream, where it now stands.
@@ -63,6 +71,7 @@ impl Rng {
         let mut key = [0; 32];
         key[..8].copy_from_slice(&self.seed.to_le_bytes());
         key[8] = purpose as u8;
+        key[12..16].copy_from_slice(&self.rank.to_le_bytes());
         key[16..].copy_from_slice(&XxHash3_128::oneshot(name).to_le_bytes());
         ChaCha8Rng::from_seed(key)
     }
@@ -80,7 +89,11 @@ impl Stateful for Rng {
             .map(|(name, stream)| (name.clone(), stream.0.lock().get_word_pos()))
             .filter(|(_, position)| *position > 0)
             .collect();
-        Ok(State::new().kind("chacha8").settings(&Settings { seed: self.seed }).value(&positions))
+        Ok(State::new()
+            .kind("chacha8")
+            .settings(&Settings { seed: self.seed })
+            .value(&positions)
+            .private())
     }
 
     fn restore(&mut self, restored: &Restored<'_>) -> Result<()> {

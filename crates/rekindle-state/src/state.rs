@@ -4,7 +4,7 @@ use candle_core::{Device, Tensor};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Error, Integrity, Result, Stateful, json,
+    Error, Integrity, Placement, Result, Stateful, json,
     raw::{LiveComponent, LiveTensor, LiveValue},
 };
 
@@ -17,7 +17,8 @@ pub enum Role {
     Trainable,
     /// Weights that do not change. They are stored apart from those that do.
     Frozen,
-    /// Anything else, such as masks and running statistics, which may hold infinities.
+    /// Anything else, such as masks and running statistics, which may hold infinities. By default it
+    /// is [private](Placement::Private) to its rank.
     Buffer,
 }
 
@@ -53,13 +54,32 @@ impl State {
     /// Adds a tensor of fixed shape. A restore writes into it in place, so every tensor that
     /// shares its storage sees the restored values.
     pub fn tensor(self, name: impl Into<String>, tensor: &Tensor, role: Role) -> Self {
-        self.insert(name.into(), LiveTensor { tensor: tensor.detach(), role, variable: false })
+        self.insert(name.into(), LiveTensor::new(tensor, role, false))
     }
 
     /// Adds a tensor whose shape changes during the run. A restore makes a new one, of the same
     /// dtype and on the same device, for [`Restored::tensor`](crate::Restored::tensor).
     pub fn variable_tensor(self, name: impl Into<String>, tensor: &Tensor, role: Role) -> Self {
-        self.insert(name.into(), LiveTensor { tensor: tensor.detach(), role, variable: true })
+        self.insert(name.into(), LiveTensor::new(tensor, role, true))
+    }
+
+    /// Says how the ranks of a job share a tensor that has been added.
+    pub fn place(mut self, name: &str, placement: Placement) -> Self {
+        match self.own.tensors.get_mut(name) {
+            Some(tensor) => tensor.declared = Some(placement),
+            None => self.fail(Error::invalid(
+                format_args!("tensor `{name}`"),
+                "is placed, but there is none of that name; add it first",
+            )),
+        }
+        self
+    }
+
+    /// Lets each rank of a job have its own value, and its own tensors where they are not
+    /// [placed](Self::place). This covers components too. Settings still have to agree.
+    pub fn private(mut self) -> Self {
+        self.own.is_private = true;
+        self
     }
 
     /// Declares that variable tensors come and go during the run. A restore makes those that the

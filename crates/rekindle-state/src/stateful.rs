@@ -2,7 +2,10 @@ use std::sync::PoisonError;
 
 use candle_nn::VarMap;
 
-use crate::{Restored, Result, Role, State, raw::Live};
+use crate::{
+    Restored, Result, State,
+    raw::{Live, usual_role},
+};
 
 /// Something that can be saved in a checkpoint and restored from it.
 ///
@@ -49,7 +52,7 @@ pub trait Stateful {
     }
 }
 
-/// Every variable counts as [`Role::Trainable`].
+/// Every variable counts as [trainable](crate::Role::Trainable), except BatchNorm's running statistics.
 ///
 /// A `VarMap` has no [`Integrity`](crate::Integrity): if a restore fails while it streams, the
 /// values are undefined until another succeeds.
@@ -58,7 +61,7 @@ impl Stateful for VarMap {
         let vars = self.data().lock().unwrap_or_else(PoisonError::into_inner);
         Ok(vars
             .iter()
-            .fold(State::new(), |all, (name, var)| all.tensor(name, var, Role::Trainable)))
+            .fold(State::new(), |all, (name, var)| all.tensor(name, var, usual_role(name))))
     }
 
     fn restore(&mut self, _: &Restored<'_>) -> Result<()> {

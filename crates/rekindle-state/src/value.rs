@@ -5,7 +5,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{Restored, Result, State, Stateful};
 
 /// A serde value that is saved and restored bit for bit: a data cursor, the best loss so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+// Not `Copy`: a forgotten `&mut` would restore into a copy.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Value<T>(pub T);
 
 impl<T: Serialize + DeserializeOwned> Stateful for Value<T> {

@@ -46,3 +46,11 @@ fn tensors_follow_their_distributions() {
         assert!((tensor.var(0).unwrap().to_scalar::<f64>().unwrap() / variance - 1.).abs() < 0.03);
     }
 }
+
+#[test]
+fn ranks_draw_apart_and_the_first_draws_as_a_single_process() {
+    let draw = |rng: Rng| rng.stream("data").next_u64();
+    let [first, second, third] = [0, 1, 2].map(|rank| draw(Rng::seeded(7).for_rank(rank)));
+    assert_eq!(first, draw(Rng::seeded(7)));
+    assert!(first != second && second != third && second != draw(Rng::seeded(8)));
+}

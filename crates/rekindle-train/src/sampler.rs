@@ -11,6 +11,9 @@ use crate::{Result, error::require};
 pub struct Sampler {
     settings: Settings,
     position: Position,
+    /// Not settings: the position is the whole job's, and holds for any number of ranks.
+    rank: u64,
+    world_size: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -50,7 +53,7 @@ impl Sampler {
             seed: None,
             drop_last: false,
         };
-        Ok(Self { settings, position: Position::default() })
+        Ok(Self { settings, position: Position::default(), rank: 0, world_size: 1 })
     }
 
     /// Leaves out the samples that would make a short last batch.
@@ -70,13 +73,33 @@ impl Sampler {
         Ok(self)
     }
 
+    /// Hands out only one rank's share of each batch. The batch size stays that of the whole job,
+    /// so a run sees the same batches on any number of ranks.
+    ///
+    /// Shares differ by at most one sample. In a short last batch, a rank may get none.
+    ///
+    /// # Errors
+    ///
+    /// Unless `rank` is below `world_size`, and that is at most the batch size.
+    pub fn for_rank(self, rank: usize, world_size: usize) -> Result<Self> {
+        let (rank, world_size, batch_size) =
+            (rank as u64, world_size as u64, self.settings.batch_size);
+        require(rank < world_size, "rank", rank, &format!("below the world size, {world_size}"))?;
+        let enough =
+            format!("at least the world size, {world_size}, since the ranks share a batch");
+        require(batch_size >= world_size, "batch_size", batch_size, &enough)?;
+        Ok(Self { rank, world_size, ..self })
+    }
+
     /// The next batch.
     pub fn next_indices(&mut self) -> Vec<usize> {
         let Settings { len, batch_size, seed, .. } = self.settings;
         let Position { epoch, offset } = self.position;
         self.skip(1);
-        let places = offset..len.min(offset.saturating_add(batch_size));
-        places
+        let size = u128::from(batch_size.min(len.saturating_sub(offset)));
+        let edge =
+            |rank: u64| offset + (size * u128::from(rank) / u128::from(self.world_size)) as u64;
+        (edge(self.rank)..edge(self.rank + 1))
             .map(|place| seed.map_or(place, |seed| permute(place, len, seed, epoch)) as usize)
             .collect()
     }

@@ -242,7 +242,9 @@ impl<O: Optimizer> Stateful for TrainingState<O> {
 
 impl Stateful for Loop {
     fn state(&self) -> rekindle_state::Result<State> {
+        // Each rank has its own loss, and its own gradients until they are averaged.
         let state = State::new()
+            .private()
             .settings(&self.settings)
             .value(&self.position)
             .variable_names(self.params.device());

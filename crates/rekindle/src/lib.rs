@@ -12,10 +12,10 @@ pub use rekindle_train as train;
 
 /// What a training loop usually needs: `use rekindle::prelude::*`.
 pub mod prelude {
-    pub use rekindle_checkpoint::{Checkpointer, Keep, Pick, SaveOptions, Store};
-    pub use rekindle_runtime::{StopSignal, select_device};
+    pub use rekindle_checkpoint::{Checkpointer, Keep, Pick, Ranks, SaveOptions, Store};
+    pub use rekindle_runtime::{Rank, StopSignal, select_device};
     pub use rekindle_state::{
-        Components, RestoreOptions, Rng, Settings, Stateful, Value, fingerprint,
+        Components, Placement, RestoreOptions, Rng, Settings, Stateful, Value, fingerprint,
     };
     pub use rekindle_train::{
         Adam, AdamConfig, AdamW, Clipping, Dropout, Gradients, Group, Optimizer, Params, Rates,
@@ -30,6 +30,8 @@ mod docs {
     mod readme {}
     #[doc = include_str!("../../../docs/guide.md")]
     mod guide {}
+    #[doc = include_str!("../../../docs/distributed.md")]
+    mod distributed {}
     #[doc = include_str!("../../../docs/existing-loop.md")]
     mod existing_loop {}
     #[doc = include_str!("../../../docs/diagnostics.md")]

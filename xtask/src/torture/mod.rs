@@ -11,7 +11,7 @@ use std::{collections::HashMap, path::PathBuf};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use place::Place;
+pub use place::Place;
 
 use crate::{
     checks::Checks,
@@ -54,7 +54,7 @@ pub fn run(args: &Args) -> Result<()> {
     checks.conclude()
 }
 
-struct Programs(HashMap<String, PathBuf>);
+pub struct Programs(pub HashMap<String, PathBuf>);
 
 impl Programs {
     fn train(&self, place: &Place, flags: &str) -> Result<Trainer> {

@@ -85,7 +85,7 @@ impl<'a> Place<'a> {
         Ok(reused)
     }
 
-    fn keys(&self) -> Result<Vec<String>> {
+    pub fn keys(&self) -> Result<Vec<String>> {
         let Some(server) = self.server else { return Ok(files(self.location.as_ref())) };
         let prefix = format!("{}/", self.name);
         Ok(server.objects(&prefix)?.iter().map(|(key, _)| key[prefix.len()..].into()).collect())

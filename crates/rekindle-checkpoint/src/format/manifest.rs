@@ -1,6 +1,6 @@
 //! What one checkpoint holds, and where each byte of it is.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, mem};
 
 use candle_core::DType;
 use jiff::Timestamp;
@@ -39,6 +39,8 @@ pub struct Manifest {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
     pub versions: BTreeMap<String, String>,
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub ranks: usize,
     pub chunk_size: usize,
     #[serde(serialize_with = "one_line_each")]
     pub files: BTreeMap<String, File>,
@@ -93,6 +95,9 @@ pub struct Component {
     pub settings: Option<Json>,
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "null_counts")]
     pub value: Option<Json>,
+    /// Whether the value is rank 0's alone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub private_value: bool,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty", serialize_with = "one_line_each")]
     pub tensors: BTreeMap<String, Tensor>,
 }
@@ -104,7 +109,12 @@ pub struct Tensor {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub role: Role,
-    /// The tensor is these, joined along its first dimension.
+    /// Whether it is rank 0's alone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub private: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dim: usize,
+    /// The tensor is these, joined along `dim`.
     pub slices: Vec<Slice>,
 }
 
@@ -168,6 +178,9 @@ impl Manifest {
         if self.id != id {
             return Err(format!("it belongs to {}", self.id));
         }
+        if self.ranks == 0 {
+            return Err("it has no ranks".into());
+        }
         if !(8..=MAX_CHUNK_SIZE).contains(&self.chunk_size) || !self.chunk_size.is_multiple_of(8) {
             return Err(format!("chunk_size must be a multiple of 8 up to {MAX_CHUNK_SIZE}"));
         }
@@ -186,6 +199,12 @@ impl Manifest {
 
     fn validate_tensor(&self, tensor: &Tensor) -> Result<(), &'static str> {
         let mut left = memory::checked_size(tensor.dtype, &tensor.shape).ok_or("is too large")?;
+        if tensor.dim > 0 || tensor.slices.len() > 1 {
+            let step = tensor.bytes_per_index().ok_or("cannot be sliced along that dimension")?;
+            if !tensor.slices.iter().all(|slice| slice.size.is_multiple_of(step)) {
+                return Err("has a slice that is not a range of that dimension");
+            }
+        }
         for slice in &tensor.slices {
             let file = self.files.get(&slice.file).ok_or("names a file that is not listed")?;
             let end = slice.offset.checked_add(slice.size as u64);
@@ -213,7 +232,24 @@ impl Tensor {
 
     /// Equal for two tensors that have the same bytes and are sliced alike.
     pub fn content(&self) -> Hash {
-        Hash::of_hashes(self.slices.iter().flat_map(|slice| &slice.chunks))
+        let chunks = Hash::of_hashes(self.slices.iter().flat_map(|slice| &slice.chunks));
+        if self.dim == 0 {
+            return chunks;
+        }
+        let layout = self.slices.iter().map(|slice| slice.size).chain([self.dim]);
+        Hash::of_hashes(&Vec::from_iter(layout.map(|size| Hash(size as u128)).chain([chunks])))
+    }
+
+    /// How many bytes one index along `dim` stands for, if each of their runs is whole bytes.
+    pub fn bytes_per_index(&self) -> Option<usize> {
+        let (outer, rest) = self.shape.split_at_checked(self.dim)?;
+        let run = memory::checked_size(self.dtype, rest.get(1..)?)?;
+        outer.iter().try_fold(run, |size, len| size.checked_mul(*len))
+    }
+
+    /// Each slice, after the bytes in those before it.
+    pub fn placed_slices(&self) -> impl Iterator<Item = (usize, &Slice)> {
+        self.slices.iter().scan(0, |end, slice| Some((mem::replace(end, *end + slice.size), slice)))
     }
 
     fn outline(&self) -> StoredTensor {
@@ -234,6 +270,18 @@ fn one_line_each<S: Serializer>(
         lines.serialize_entry(key, &line)?;
     }
     lines.end()
+}
+
+fn one() -> usize {
+    1
+}
+
+fn is_one(count: &usize) -> bool {
+    *count == 1
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// A value of `null` is not the same as no value.

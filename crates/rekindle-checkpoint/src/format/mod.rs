@@ -3,6 +3,7 @@
 mod hash;
 mod id;
 pub mod manifest;
+pub mod private;
 pub mod sealed;
 pub mod shard;
 
@@ -20,6 +21,7 @@ pub const VERSION: u64 = 1;
 
 pub const LOG: &str = "log";
 pub const CHECKPOINTS: &str = "checkpoints";
+pub const RANKS: &str = "ranks";
 pub const MANIFEST: &str = "manifest.json";
 pub const POINTER: &str = "latest.json";
 

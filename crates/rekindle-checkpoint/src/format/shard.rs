@@ -13,7 +13,7 @@ pub const HEADER_LIMIT: u64 = 100_000_000;
 
 /// `index` counts across components, so names differ even where case does not count.
 pub fn name(component: &str, rank: usize, index: usize) -> String {
-    let component: String = component.replace('/', ".").chars().take(100).collect();
+    let component: String = component.replace(['/', '@'], ".").chars().take(100).collect();
     format!("{component}-r{rank:04}-{index:02}{SUFFIX}")
 }
 

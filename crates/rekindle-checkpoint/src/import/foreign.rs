@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, fmt};
 
 use candle_core::{DType, Tensor};
 use rekindle_state::{
-    Role,
+    Placement, Role,
     raw::{Json, memory},
 };
 
@@ -90,6 +90,7 @@ impl Foreign {
             component,
             tensor,
             role,
+            placement: Placement::Replicated,
             blob,
         }));
         let size = memory::checked_size(dtype, &shape).unwrap_or_default();

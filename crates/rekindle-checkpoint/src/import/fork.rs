@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use candle_core::Device;
-use rekindle_state::MODEL;
+use rekindle_state::{MODEL, Placement};
 
 use super::{Foreign, ImportOptions, Imported};
 use crate::{Checkpoint, Result, Store, format::manifest::Component, progress::Meter};
@@ -21,7 +21,7 @@ impl Checkpoint {
         if weights_only {
             self.component(MODEL)?;
         } else {
-            fork.set_step(manifest.step);
+            (fork.capture.step, fork.capture.ranks) = (manifest.step, manifest.ranks);
             fork.about.curriculum = manifest.curriculum;
             (fork.label, fork.metrics) = (manifest.label.clone(), manifest.metrics.clone());
         }
@@ -52,6 +52,11 @@ impl Checkpoint {
                 let unmetered = Meter::start(None, false, 0);
                 Ok(stored.load(&[(&component, &name)], &Device::Cpu, &unmetered)?.remove(0))
             });
+        }
+        for name in &mut fork.capture.names {
+            if manifest.tensor(&name.component, &name.tensor).is_some_and(|tensor| tensor.private) {
+                name.placement = Placement::Private;
+            }
         }
         fork.commit(into)
     }

@@ -20,6 +20,9 @@ pub struct Description {
     pub experiment: String,
     /// The process that saved it.
     pub run_id: String,
+    /// How many ranks saved it. What is private to a rank after the first is in components named
+    /// like `rng@3`.
+    pub ranks: usize,
     /// The releases of candle and rekindle that saved it.
     pub versions: BTreeMap<String, String>,
     /// The settings that were changed since the checkpoint that its run resumed from.
@@ -93,6 +96,7 @@ impl Checkpoint {
             info: self.info().clone(),
             experiment: manifest.experiment.clone(),
             run_id: manifest.run_id.clone(),
+            ranks: manifest.ranks,
             versions: manifest.versions.clone(),
             changed: changed
                 .map(|c| SettingChange { setting: c.setting, from: c.from, to: c.to })

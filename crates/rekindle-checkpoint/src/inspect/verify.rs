@@ -107,7 +107,7 @@ impl<'a> Verifier<'a> {
         };
         let mut named: HashMap<&str, Vec<Chunk>> = HashMap::new();
         for (component, name, _) in stored.manifest.tensors() {
-            for chunk in stored.chunks(component, name) {
+            for chunk in stored.chunks((component, name)) {
                 named.entry(chunk.file).or_default().push(chunk);
             }
         }
@@ -162,7 +162,7 @@ fn hash_file(stored: &Stored, key: &str, meter: &Meter) -> Result<Hashes> {
         let range = |at: usize| (start + at as u64, start + end.min(at + chunk_size) as u64);
         found.extend((first..end).step_by(chunk_size).map(|at| (range(at), OnceLock::new())));
     }
-    let unnamed = |range| Chunk { file: key, range, hash: Hash::default(), owner: ("", ""), at: 0 };
+    let unnamed = |range| Chunk { file: key, range, hash: Hash::default(), owner: ("", "") };
     let chunks = found.iter().map(|(&(start, end), slot)| (unnamed(start..end), slot));
     stored.read(chunks.collect(), meter, |chunk, slot, reader, scratch| {
         scratch.resize(chunk.size(), 0);

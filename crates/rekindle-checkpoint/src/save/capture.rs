@@ -8,8 +8,8 @@ use std::{
 use candle_core::{DType, Tensor};
 use memmap2::MmapMut;
 use rekindle_state::{
-    Role, Stateful,
-    raw::{Live, canonical, memory},
+    Placement, Role, Stateful,
+    raw::{Cut, Live, canonical, memory},
 };
 
 use super::finite::all_finite;
@@ -24,6 +24,8 @@ use crate::{
 #[derive(Default)]
 pub struct Capture {
     pub step: u64,
+    /// More than one only for a fork, which copies what several ranks have saved.
+    pub ranks: usize,
     /// Without their tensors.
     pub components: BTreeMap<String, manifest::Component>,
     pub names: Vec<Name>,
@@ -37,6 +39,7 @@ pub struct Name {
     pub component: String,
     pub tensor: String,
     pub role: Role,
+    pub placement: Placement,
     pub blob: usize,
 }
 
@@ -86,31 +89,51 @@ impl Capture {
         let mut known = HashMap::new();
         for (component, content) in live.components {
             for (name, live) in content.tensors {
-                let (tensor, role) = (live.tensor, live.role);
-                let blob = *known.entry(memory::identity(&tensor)).or_insert_with(|| {
-                    let (dtype, shape, size) =
-                        (tensor.dtype(), tensor.dims().to_vec(), memory::size(&tensor));
-                    blobs.push(Blob {
-                        name: names.len(),
-                        dtype,
-                        shape,
-                        size,
-                        role,
-                        source: Source::Live(tensor),
+                let (placement, tensor, role) = (live.placement(), live.tensor, live.role);
+                let blob =
+                    *known.entry((memory::identity(&tensor), placement)).or_insert_with(|| {
+                        let (dtype, shape, size) =
+                            (tensor.dtype(), tensor.dims().to_vec(), memory::size(&tensor));
+                        blobs.push(Blob {
+                            name: names.len(),
+                            dtype,
+                            shape,
+                            size,
+                            role,
+                            source: Source::Live(tensor),
+                        });
+                        blobs.len() - 1
                     });
-                    blobs.len() - 1
-                });
                 blobs[blob].role = blobs[blob].role.min(role);
-                names.push(Name { component: component.clone(), tensor: name, role, blob });
+                names.push(Name {
+                    component: component.clone(),
+                    tensor: name,
+                    role,
+                    placement,
+                    blob,
+                });
             }
             let (kind, settings, value) =
                 (content.kind, content.settings, content.value.map(|v| v.json));
             components.insert(
                 component,
-                manifest::Component { kind, settings, value, ..Default::default() },
+                manifest::Component {
+                    kind,
+                    settings,
+                    value,
+                    private_value: content.is_private,
+                    ..Default::default()
+                },
             );
         }
-        Ok(Self { step: live.step.unwrap_or(0), components, names, blobs, snapshot: None })
+        Ok(Self {
+            step: live.step.unwrap_or(0),
+            ranks: 1,
+            components,
+            names,
+            blobs,
+            snapshot: None,
+        })
     }
 
     /// Passes on a blob's bytes, a chunk at a time, with the chunk's hash.
@@ -136,6 +159,16 @@ impl Capture {
             Ok(()) | Err(Stop::Early) => Ok(()),
             Err(Stop::Failed(error)) => Err(error),
         }
+    }
+
+    /// The hash of each of a blob's chunks.
+    pub fn hashes(&self, blob: &Blob, scratch: &mut Vec<u8>) -> Result<Vec<Hash>> {
+        let mut hashes = Vec::new();
+        self.chunks(blob, scratch, |_, hash| {
+            hashes.push(hash);
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(hashes)
     }
 
     /// Whether writing a blob takes memory for the whole of it.
@@ -169,17 +202,37 @@ impl Capture {
         }
         let mut scratch = Vec::new();
         for name in &self.names {
-            let (blob, mut hashes) = (&self.blobs[name.blob], Vec::new());
-            self.chunks(blob, &mut scratch, |_, hash| {
-                hashes.push(hash);
-                Ok(ControlFlow::Continue(()))
-            })?;
-            let live = (blob.dtype, &blob.shape, Hash::of_hashes(&hashes));
             let stored = manifest.tensor(&name.component, &name.tensor);
-            if stored.is_none_or(|stored| (stored.dtype, &stored.shape, stored.content()) != live) {
+            if !stored.map_or(Ok(false), |stored| self.is_part_of(name, stored, &mut scratch))? {
                 return Ok(false);
             }
         }
         Ok(true)
+    }
+
+    /// It may be false for equal bytes that were sliced in another way.
+    fn is_part_of(
+        &self,
+        name: &Name,
+        stored: &manifest::Tensor,
+        scratch: &mut Vec<u8>,
+    ) -> Result<bool> {
+        let blob = &self.blobs[name.blob];
+        if (blob.dtype, &name.placement.whole(&blob.shape)) != (stored.dtype, &stored.shape) {
+            return Ok(false);
+        }
+        let start =
+            match Cut::of(name.placement, &blob.shape).filter(|_| blob.shape != stored.shape) {
+                Some(cut) if cut.dim == stored.dim => {
+                    stored.bytes_per_index().map(|step| step * cut.range.start)
+                }
+                Some(_) => None,
+                None => Some(0),
+            };
+        let hashes = self.hashes(blob, scratch)?;
+        let is_same =
+            |(at, slice): (usize, &manifest::Slice)| Some(at) == start && slice.chunks == hashes;
+        Ok(blob.size == 0
+            || stored.placed_slices().filter(|(_, s)| s.size == blob.size).any(is_same))
     }
 }

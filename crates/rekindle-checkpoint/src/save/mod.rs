@@ -14,14 +14,15 @@ use std::{
 
 pub use capture::{Blob, Capture, Loader, Name, Source};
 pub use finite::all_finite;
-use rekindle_state::Role;
+use rekindle_state::{Placement, Role};
+pub use reuse::Reusable;
 
 use crate::{
-    Result,
+    Error, Result,
     format::{
-        Hash, Id, Manifest,
+        Hash, Id,
         manifest::{Component, File, Slice, Tensor},
-        shard,
+        private, shard,
     },
     progress::Meter,
     runs::runs,
@@ -37,8 +38,9 @@ const SHARD_TENSORS: usize = 8192;
 #[derive(Clone, Copy)]
 pub struct Rules<'a> {
     pub allow_non_finite: bool,
-    /// The head, if its bytes are known to be sound and may be pointed to.
-    pub reuse: Option<&'a Manifest>,
+    pub reuse: Option<&'a Reusable<'a>>,
+    /// The rank whose number the files get.
+    pub rank: usize,
 }
 
 impl Rules<'_> {
@@ -47,10 +49,30 @@ impl Rules<'_> {
     }
 }
 
-/// The files that hold a capture's tensors, and its components with their tensors.
-pub struct Written {
+/// The part of a manifest that says what is stored, and where.
+pub struct Contents {
+    pub ranks: usize,
     pub files: BTreeMap<String, File>,
     pub components: BTreeMap<String, Component>,
+}
+
+impl Contents {
+    pub fn new(
+        ranks: usize,
+        files: BTreeMap<String, File>,
+        mut components: BTreeMap<String, Component>,
+    ) -> Self {
+        if ranks <= 1 {
+            private::unmark(&mut components);
+        }
+        Self { ranks: ranks.max(1), files, components }
+    }
+}
+
+pub struct Written {
+    pub files: BTreeMap<String, File>,
+    /// For each blob of the capture, if it was asked for.
+    pub slices: Vec<Option<Slice>>,
 }
 
 struct Shard {
@@ -58,22 +80,56 @@ struct Shard {
     blobs: Vec<usize>,
 }
 
-/// Writes the shards of attempt `id`. They are durable once their directory is.
-pub fn write(storage: &Storage, id: Id, capture: &Capture, rules: Rules) -> Result<Written> {
-    let mut slices = vec![None; capture.blobs.len()];
-    let mut files = BTreeMap::new();
-    if let Some(head) = rules.reuse {
-        slices = reuse::find(capture, head, rules)?;
-        files.extend(
-            slices
-                .iter()
-                .flatten()
-                .map(|slice| (slice.file.clone(), head.files[&slice.file].clone())),
-        );
+/// Writes all of a capture, as a process that is alone does.
+pub fn write_all(storage: &Storage, id: Id, capture: &Capture, rules: Rules) -> Result<Contents> {
+    let is_part = |name: &&Name| {
+        let shape = &capture.blobs[name.blob].shape;
+        name.placement.whole(shape) != *shape
+    };
+    if let Some(Name { component, tensor, .. }) = capture.names.iter().find(is_part) {
+        return Err(Error::invalid(format_args!(
+            "`{component}:{tensor}` is one rank's slice, which alone is no checkpoint; start the run \
+             with `resume_with_ranks`"
+        )));
     }
-    let new: Vec<usize> = (0..slices.len()).filter(|blob| slices[*blob].is_none()).collect();
+    let Written { files, slices } =
+        write(storage, id, capture, (0..capture.blobs.len()).collect(), rules)?;
+    let mut components = capture.components.clone();
+    for name in &capture.names {
+        let Blob { dtype, ref shape, .. } = capture.blobs[name.blob];
+        let (private, slices) =
+            (name.placement == Placement::Private, Vec::from_iter(slices[name.blob].clone()));
+        let tensor =
+            Tensor { dtype, shape: shape.clone(), role: name.role, private, dim: 0, slices };
+        components
+            .entry(name.component.clone())
+            .or_default()
+            .tensors
+            .insert(name.tensor.clone(), tensor);
+    }
+    Ok(Contents::new(capture.ranks, files, components))
+}
+
+/// Writes these blobs into the shards of attempt `id`. They are durable once their directory is.
+pub fn write(
+    storage: &Storage,
+    id: Id,
+    capture: &Capture,
+    mut new: Vec<usize>,
+    rules: Rules,
+) -> Result<Written> {
+    let (mut files, mut slices) = (BTreeMap::new(), vec![None; capture.blobs.len()]);
+    if let Some(head) = rules.reuse {
+        for (blob, found) in new.iter().zip(head.find(capture, &new, rules)?) {
+            files.extend(
+                found.iter().map(|slice| (slice.file.clone(), head.files[&slice.file].clone())),
+            );
+            slices[*blob] = found;
+        }
+        new.retain(|blob| slices[*blob].is_none());
+    }
     let meter = storage.meter(true, new.iter().map(|blob| capture.blobs[*blob].size as u64).sum());
-    let shards = lay_out(id, capture, new);
+    let shards = lay_out(id, rules.rank, capture, new);
     let writers = if capture.is_lazy() { 1 } else { storage.profile().writers };
     let written = threads::map(writers, &shards, |shard, scratch| {
         write_shard(storage, shard, capture, rules, &meter, scratch)
@@ -82,23 +138,11 @@ pub fn write(storage: &Storage, id: Id, capture: &Capture, rules: Rules) -> Resu
         files.insert(shard.key, file);
         shard.blobs.into_iter().zip(placed).for_each(|(blob, slice)| slices[blob] = Some(slice));
     }
-
-    let mut components = capture.components.clone();
-    for name in &capture.names {
-        let Blob { dtype, ref shape, .. } = capture.blobs[name.blob];
-        let slices = slices[name.blob].iter().cloned().collect();
-        let tensor = Tensor { dtype, shape: shape.clone(), role: name.role, slices };
-        components
-            .entry(name.component.clone())
-            .or_default()
-            .tensors
-            .insert(name.tensor.clone(), tensor);
-    }
-    Ok(Written { files, components })
+    Ok(Written { files, slices })
 }
 
 /// A shard holds one component, and keeps frozen tensors apart so that later saves can reuse it.
-fn lay_out(id: Id, capture: &Capture, blobs: Vec<usize>) -> Vec<Shard> {
+fn lay_out(id: Id, rank: usize, capture: &Capture, blobs: Vec<usize>) -> Vec<Shard> {
     let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
     for index in blobs {
         let blob = &capture.blobs[index];
@@ -111,7 +155,7 @@ fn lay_out(id: Id, capture: &Capture, blobs: Vec<usize>) -> Vec<Shard> {
         group.sort_by_key(|index| Reverse(capture.blobs[*index].dtype.size_in_bytes()));
         let by_size = runs(&group, SHARD_SIZE, |index| capture.blobs[*index].size as u64);
         for blobs in by_size.into_iter().flat_map(|run| run.chunks(SHARD_TENSORS)) {
-            let key = id.key(&shard::name(component, 0, shards.len()));
+            let key = id.key(&shard::name(component, rank, shards.len()));
             shards.push(Shard { key, blobs: blobs.to_vec() });
         }
     }

@@ -11,6 +11,8 @@ mod inspect;
 mod interleaving;
 mod location;
 mod manage;
+mod ranks;
+mod reshard;
 mod restore;
 mod reuse;
 mod support;

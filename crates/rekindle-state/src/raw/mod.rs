@@ -8,10 +8,11 @@ mod plan;
 mod settings;
 
 pub use live::{Live, LiveComponent, LiveTensor, LiveValue};
-pub use plan::{Outline, Plan, StoredComponent, StoredTensor, Target};
+pub use plan::{Cut, Outline, Plan, StoredComponent, StoredTensor, Target};
 
 pub use settings::walk as compare;
 
+use crate::Role;
 pub use crate::json::{Json, canonical, decode, encode};
 
 pub(crate) fn child_path(parent: &str, name: &str) -> String {
@@ -26,4 +27,12 @@ pub(crate) fn component_name(path: &str) -> &str {
 /// Whether `name` is `ancestor` or lies below it.
 fn is_within(name: &str, ancestor: &str, separator: char) -> bool {
     name.strip_prefix(ancestor).is_some_and(|rest| rest.is_empty() || rest.starts_with(separator))
+}
+
+/// Tells the buffers of candle's layers by their names, since a `VarBuilder` does not.
+pub fn usual_role(name: &str) -> Role {
+    match name.rsplit('.').next() {
+        Some("running_mean" | "running_var") => Role::Buffer,
+        _ => Role::Trainable,
+    }
 }

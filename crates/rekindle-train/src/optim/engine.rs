@@ -32,6 +32,7 @@ pub struct Engine<M> {
     /// The named groups, and last the unnamed one.
     groups: Vec<(Option<String>, M)>,
     slots: BTreeMap<String, Slot>,
+    params: Params,
     integrity: Integrity,
 }
 
@@ -81,7 +82,7 @@ impl<M: Method> Engine<M> {
                 )));
             }
         }
-        Ok(Self { groups, slots, integrity: Integrity::new() })
+        Ok(Self { groups, slots, params: params.clone(), integrity: Integrity::new() })
     }
 
     /// Refuses whatever can be refused, and returns each group's method for this step.
@@ -143,11 +144,14 @@ impl<M: Method> Engine<M> {
             }
         }
         for (name, slot) in &self.slots {
+            let placement = self.params.placement(name);
             let tensors = self.groups[slot.group].1.state_names().iter().zip(&slot.state);
             for (suffix, tensor) in
                 tensors.chain(slot.master.iter().map(|master| (&"master", master)))
             {
-                state = state.tensor(format!("{name}.{suffix}"), tensor, Role::Trainable);
+                let name = format!("{name}.{suffix}");
+                state = state.tensor(&name, tensor, Role::Trainable);
+                state = placement.into_iter().fold(state, |state, how| state.place(&name, how));
             }
         }
         let steps = self.slots.iter().map(|(name, slot)| (name.clone(), slot.steps));

@@ -10,7 +10,7 @@ use std::{
 use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::{VarBuilder, VarMap};
 use parking_lot::Mutex;
-use rekindle_state::{Integrity, Restored, Role, State, Stateful};
+use rekindle_state::{Integrity, Placement, Restored, Role, State, Stateful, raw::usual_role};
 
 use crate::{Result, error::invalid};
 
@@ -47,6 +47,7 @@ struct Registry {
     /// Values that the model has not asked for yet.
     starting: BTreeMap<String, Tensor>,
     roles: Vec<(Selector, Role)>,
+    placements: BTreeMap<String, Placement>,
     may_lack_gradient: Vec<Selector>,
     seeded: BTreeSet<String>,
     zeros: BTreeSet<String>,
@@ -149,6 +150,14 @@ impl Params {
         self.registry.lock().roles.push((Arc::new(select), Role::Buffer));
     }
 
+    /// Says how the ranks of a job share a parameter or a buffer. The built-in optimizers place
+    /// their state for it likewise.
+    pub fn place(&self, name: &str, placement: Placement) {
+        let mut registry = self.registry.lock();
+        let owner = registry.owner(name).to_owned();
+        registry.placements.insert(owner, placement);
+    }
+
     /// Lets the selected parameters sit out a step in which they get no gradient, as an expert
     /// that was not routed to does. For others that is an error.
     pub fn allow_missing_gradients(&self, select: impl Fn(&str) -> bool + Send + Sync + 'static) {
@@ -184,6 +193,10 @@ impl Params {
         &self.device
     }
 
+    pub(crate) fn placement(&self, name: &str) -> Option<Placement> {
+        self.registry.lock().placements.get(name).copied()
+    }
+
     pub(crate) fn may_lack_gradient(&self, name: &str) -> bool {
         self.registry.lock().may_lack_gradient.iter().any(|select| select(name))
     }
@@ -196,7 +209,7 @@ impl Registry {
 
     fn role(&self, name: &str) -> Role {
         // A running statistic changes even in a frozen layer.
-        if matches!(name.rsplit('.').next(), Some("running_mean" | "running_var")) {
+        if usual_role(name) == Role::Buffer {
             return Role::Buffer;
         }
         let roles = self.roles.iter().filter(|(select, _)| select(name)).map(|(_, role)| *role);
@@ -212,6 +225,11 @@ impl Stateful for Params {
             let owner = registry.owner(name);
             if let Some(var) = registry.vars.get(owner) {
                 state = state.tensor(name, var, registry.role(owner));
+            }
+        }
+        for name in registry.placements.keys().chain(registry.aliases.keys()) {
+            if let Some(placement) = registry.placements.get(registry.owner(name)) {
+                state = state.place(name, *placement);
             }
         }
         Ok(state)

@@ -80,3 +80,26 @@ fn an_empty_epoch_is_refused() -> Result<()> {
     assert!(Sampler::sequential(3, 4)?.drop_last().is_err());
     Ok(())
 }
+
+#[test]
+fn no_sample_is_repeated_or_lost_when_the_number_of_ranks_changes() -> Result<()> {
+    let on_ranks =
+        |from: &Sampler, world_size: usize, batches: usize| -> Result<(Vec<usize>, Sampler)> {
+            let ranks = (0..world_size).map(|rank| from.clone().for_rank(rank, world_size));
+            let (mut ranks, mut seen) = (ranks.collect::<Result<Vec<_>, _>>()?, Vec::new());
+            for _ in 0..batches {
+                seen.extend(ranks.iter_mut().flat_map(Sampler::next_indices));
+            }
+            let saved = Vec::from_iter(ranks.iter().map(|rank| state::fingerprint(rank).unwrap()));
+            assert!(saved.iter().all(|position| *position == saved[0]));
+            Ok((seen, ranks.remove(0)))
+        };
+    let start = Sampler::shuffled(101, 10, 3)?;
+    let (epoch, _) = on_ranks(&start, 1, 11)?;
+    for world_size in 1..=3 {
+        let (before, stopped) = on_ranks(&start, 4, 5)?;
+        assert_eq!([before, on_ranks(&stopped, world_size, 6)?.0].concat(), epoch);
+    }
+    assert!(start.clone().for_rank(4, 4).is_err() && start.for_rank(0, 11).is_err());
+    Ok(())
+}

@@ -1,6 +1,13 @@
 //! An object store in memory, each call of which a test can fail, stall or interleave.
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{
+    fmt,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -54,6 +61,7 @@ type Hook = Arc<dyn Fn(&Call) -> Option<Fault> + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct Flaky {
     pub objects: Arc<InMemory>,
+    pub bytes_read: Arc<AtomicU64>,
     hook: Arc<RwLock<Option<Hook>>>,
 }
 
@@ -64,7 +72,7 @@ impl Flaky {
 
     /// Another client of the same objects, with no hook.
     pub fn other(&self) -> Self {
-        Self { objects: self.objects.clone(), hook: Arc::default() }
+        Self { objects: self.objects.clone(), ..Self::default() }
     }
 
     /// `hook` runs before each call, and may block.
@@ -146,7 +154,11 @@ impl ObjectStore for Flaky {
     }
 
     async fn get_opts(&self, key: &Path, options: GetOptions) -> Result<GetResult> {
-        self.call(Op::Get, key, self.objects.get_opts(key, options)).await
+        let has_body = !options.head;
+        let got = self.call(Op::Get, key, self.objects.get_opts(key, options)).await?;
+        self.bytes_read
+            .fetch_add(u64::from(has_body) * (got.range.end - got.range.start), Ordering::Relaxed);
+        Ok(got)
     }
 
     async fn get_ranges(&self, key: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {

@@ -1,4 +1,5 @@
 mod flaky;
+mod job;
 
 use std::{
     collections::BTreeMap,
@@ -9,9 +10,11 @@ use std::{
 
 pub use anyhow::Result;
 pub use flaky::{Call, Fault, Flaky, Op};
+pub use job::{Placed, counting, job, save_on};
 pub use rekindle_checkpoint::{
     candle_core::{DType, Device, Tensor, Var},
-    state::{Integrity, Restored, Role, State},
+    runtime::Rank,
+    state::{Integrity, Placement, Restored, Role, State},
     *,
 };
 pub use tempfile::tempdir;

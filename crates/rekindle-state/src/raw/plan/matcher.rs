@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet, hash_map::Entry};
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Outline, Plan, StoredComponent, Target, Unmade};
+use super::{Cut, Outline, Plan, StoredComponent, Target, Unmade};
 use crate::{
     Difference, Error, MODEL, RestoreOptions, RestoreReport, Result, Role,
     raw::{Live, LiveComponent, is_within, memory, settings},
@@ -161,10 +161,11 @@ impl<'a> Matcher<'a> {
                 }
                 (None, Some(device)) => self.plan.unmade.push(unmade(device)),
                 (Some(entry), _) => {
-                    let (dtype, dims) = (entry.tensor.dtype(), entry.tensor.dims());
+                    let (dtype, dims) =
+                        (entry.tensor.dtype(), entry.placement().whole(entry.tensor.dims()));
                     if dtype != stored.dtype || (!entry.variable && dims != stored.shape) {
                         let difference =
-                            Difference::new(&full_name, stored_layout(), layout(dtype, dims));
+                            Difference::new(&full_name, stored_layout(), layout(dtype, &dims));
                         self.tensor_differences.push(difference);
                     } else if entry.variable {
                         self.plan.unmade.push(unmade(entry.tensor.device()));
@@ -174,6 +175,7 @@ impl<'a> Matcher<'a> {
                             component,
                             name,
                             tensor: entry.tensor.clone(),
+                            cut: Cut::of(entry.placement(), entry.tensor.dims()),
                         });
                     }
                 }

@@ -2,15 +2,18 @@
 
 mod matcher;
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, HashSet},
+    ops::Range,
+};
 
 use candle_core::{DType, Device, Tensor};
 use matcher::Matcher;
 
 use super::{Live, is_within, memory};
 use crate::{
-    Integrity, RestoreOptions, RestoreReport, Restored, Result, Role, Stateful, integrity::Doubt,
-    json::Json, restored::Handback,
+    Integrity, Placement, RestoreOptions, RestoreReport, Restored, Result, Role, Stateful,
+    integrity::Doubt, json::Json, restored::Handback,
 };
 
 /// A checkpoint without its bytes.
@@ -44,6 +47,23 @@ pub struct Target {
     pub component: String,
     pub name: String,
     pub tensor: Tensor,
+    /// `None` if the live tensor is the whole.
+    pub cut: Option<Cut>,
+}
+
+/// A range along one dimension.
+#[derive(Clone, Debug)]
+pub struct Cut {
+    pub dim: usize,
+    pub range: Range<usize>,
+}
+
+impl Cut {
+    /// For a live tensor of these dimensions.
+    pub fn of(placement: Placement, dims: &[usize]) -> Option<Self> {
+        let Placement::Sliced { dim, start, .. } = placement else { return None };
+        Some(Self { dim, range: start..start.checked_add(*dims.get(dim)?)? })
+    }
 }
 
 /// A variable tensor, which is made only once the restore goes ahead.
@@ -88,10 +108,19 @@ impl Plan {
         &self.report
     }
 
-    /// The component and name of each stored tensor that will be read.
-    pub fn sources(&self) -> impl Iterator<Item = (&str, &str)> {
-        let fixed = self.targets.iter().map(|target| (&*target.component, &*target.name));
-        fixed.chain(self.unmade.iter().map(|unmade| (&*unmade.component, &*unmade.name)))
+    /// Reports these values and tensors as reassigned, where their component is restored.
+    pub fn reassign(&mut self, names: impl IntoIterator<Item = String>) {
+        let component = |name: &str| name.split(':').next().map(str::to_owned);
+        let restored: HashSet<_> = self.report.applied.iter().map(|name| component(name)).collect();
+        self.report
+            .reassigned
+            .extend(names.into_iter().filter(|name| restored.contains(&component(name))));
+    }
+
+    /// The component and name of each stored tensor that will be read, and which part of it.
+    pub fn sources(&self) -> impl Iterator<Item = ((&str, &str), Option<&Cut>)> {
+        let fixed = self.targets.iter().map(|t| ((&*t.component, &*t.name), t.cut.as_ref()));
+        fixed.chain(self.unmade.iter().map(|unmade| ((&*unmade.component, &*unmade.name), None)))
     }
 
     /// Makes the variable tensors, marks the state unusable, and returns the tensors to fill.
@@ -100,7 +129,7 @@ impl Plan {
             let tensor = memory::allocate(stored.dtype, &stored.shape, &device)?;
             let handback = self.handbacks.entry(live_component).or_default();
             handback.tensors.insert(name.clone(), tensor.clone());
-            self.targets.push(Target { component, name, tensor });
+            self.targets.push(Target { component, name, tensor, cut: None });
         }
         memory::synchronize(self.targets.iter().map(|target| &target.tensor))?;
         self.guards.iter().for_each(|(guard, written)| guard.mark(written));
