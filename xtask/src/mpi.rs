@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
     process::Stdio,
     thread,
-    time::Duration,
+    time::Instant,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,7 +18,7 @@ use crate::{
     trainer::Trainer,
 };
 
-const STEPS: u64 = 60;
+const STEPS: u64 = 120;
 
 pub fn run() -> Result<()> {
     let (example, programs, minio) = (build()?, Programs(build_programs()?), Minio::start()?);
@@ -78,10 +78,12 @@ impl Job<'_> {
     fn survive_kills(&self, place: &Place, unbroken: Option<&String>) -> Result<String> {
         let (mut kills, mut torn) = (0, 0);
         while torn < 2 {
-            ensure!(kills < 15, "{kills} kills did not hit two saves");
+            ensure!(kills < 25, "{kills} kills did not hit two saves");
             let mut job = self.start(place, 4, STEPS, 1)?;
             job.await_saves(1)?;
-            thread::sleep(Duration::from_millis(fastrand::u64(..20)));
+            let started = Instant::now();
+            job.await_saves(2)?;
+            thread::sleep(started.elapsed().mul_f64(0.3 + 0.6 * fastrand::f64()));
             signal(&job, (kills + 2) % 4, "KILL")?;
             job.fail("")?;
             let head = place.require_sound(job.said.acknowledged())?.context("there is no head")?;

@@ -9,7 +9,11 @@ use futures::channel::oneshot;
 use memmap2::MmapMut;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use crate::{CheckpointInfo, Result, save::Capture, threads::Task};
+use crate::{
+    CheckpointInfo, Result,
+    save::Capture,
+    threads::{self, Task},
+};
 
 /// What a save has committed, unless there was nothing to save.
 pub type Saved = Result<Option<CheckpointInfo>>;
@@ -48,6 +52,8 @@ impl<S> Background<S> {
         self.in_flight = Some(Task::spawn(move || {
             let Shared { saver, spare } = &mut *shared.lock();
             let taken = capture.take_snapshot(spare.take(), locked);
+            // Only now: until the copy is done, the optimizer is waiting for it.
+            threads::give_way();
             let saved = save(saver, taken.map(|()| &capture));
             *spare = capture.snapshot.take();
             saved

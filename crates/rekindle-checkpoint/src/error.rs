@@ -101,7 +101,10 @@ pub(crate) struct Failure {
 impl Failure {
     /// The error, as one that `rank` has had.
     pub fn on_rank(mut self, rank: usize) -> Error {
-        self.message.insert_str(0, &format!("on rank {rank}: "));
+        // One that is only passed on keeps the rank that it came from.
+        if !self.message.starts_with("on rank ") {
+            self.message.insert_str(0, &format!("on rank {rank}: "));
+        }
         self.into()
     }
 }

@@ -79,6 +79,13 @@ pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, |cores| cores.get().min(8))
 }
 
+/// Lets this thread, and those that it starts, give way to training when cores are short.
+pub fn give_way() {
+    // Only Linux has a priority for each thread.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::nice(10);
+}
+
 fn builder() -> thread::Builder {
     thread::Builder::new().name("rekindle".into())
 }

@@ -79,6 +79,8 @@ impl<'a> Place<'a> {
             needed.extend(shards.keys().cloned().chain([key]));
         }
         let is_record = |key: &String| key.starts_with("log/") && key.ends_with(".json");
+        // A job of several ranks leaves their directory, empty.
+        needed.extend(self.keys()?.into_iter().filter(|key| key == "ranks"));
         let found = BTreeSet::from_iter(self.keys()?.into_iter().filter(|key| !is_record(key)));
         let odd = Vec::from_iter(found.symmetric_difference(&needed));
         ensure!(odd.is_empty(), "these are litter, or missing: {odd:?}");

@@ -76,12 +76,17 @@ fn fused<const K: usize>(
         let mut next = |index: usize| blocks[index].next().unwrap_or_default();
         let shares = gradient.chunks(BLOCK).map(|g| (next(0), g, array::from_fn(|k| next(k + 1))));
         let shares: Vec<_> = shares.collect();
-        shares
-            .into_par_iter()
-            .for_each(|(weight, gradient, state)| block(rule, weight, gradient, state));
+        shares.into_par_iter().for_each(|(weight, gradient, state)| {
+            // Wider registers round each operation alike, so the bits do not depend on them.
+            pulp::Arch::new().dispatch(
+                #[inline(always)]
+                || block(rule, weight, gradient, state),
+            );
+        });
     })
 }
 
+#[inline(always)]
 fn block<const K: usize>(
     rule: impl Rule<K>,
     weight: &mut [f32],

@@ -55,7 +55,8 @@ struct Trainer {
 fn main() -> Result<ExitCode> {
     let (args, stop) = (Args::parse(), StopSignal::install()?);
     // rekindle has threads, but none of them calls MPI.
-    let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled).context("MPI is in use")?;
+    let (universe, _) =
+        mpi::initialize_with_threading(mpi::Threading::Funneled).context("MPI is in use")?;
     train(&args, &universe.world(), &stop).inspect_err(|error| {
         // Finalising MPI would wait for the other ranks.
         eprintln!("error: {error:#}");
@@ -87,15 +88,26 @@ fn train(args: &Args, world: &SimpleCommunicator, stop: &StopSignal) -> Result<E
         .keep_last(2)
         .on_stop(stop)
         .on_commit(move |saved| say(format!("saved step={}", saved.step)))
-        .resume_with_ranks(Ranks::new(rank, |bytes| Ok(all_gather(world, bytes))), &mut trainer.state())?;
+        .resume_with_ranks(
+            Ranks::new(rank, |bytes| Ok(all_gather(world, bytes))),
+            &mut trainer.state(),
+        )?;
     if let Some(resumed) = run.resumed() {
-        say(format!("resumed step={} reassigned={}", trainer.step, resumed.report.reassigned.join(",")));
+        say(format!(
+            "resumed step={} reassigned={}",
+            trainer.step,
+            resumed.report.reassigned.join(",")
+        ));
     }
 
     while trainer.step < args.steps && !run.stop_requested() {
-        let own = Tensor::from_iter(trainer.sampler.next_indices().into_iter().map(|row| row as u32), &device)?;
+        let own = Tensor::from_iter(
+            trainer.sampler.next_indices().into_iter().map(|row| row as u32),
+            &device,
+        )?;
         let xs = inputs.index_select(&own, 0)?.apply(&hidden)?.apply_t(&norm, true)?.relu()?;
-        let errors = (xs.apply_t(&dropout, true)?.apply(&head)? - targets.index_select(&own, 0)?)?;
+        let errors =
+            (xs.apply_t(&dropout, true)?.apply(&head)? - targets.index_select(&own, 0)?)?;
         trainer.update(&(errors.sqr()?.sum_all()? / BATCH as f64)?, rank, world)?;
         run.save_if_due(&trainer.state())?;
     }
@@ -114,11 +126,16 @@ impl Trainer {
         let rows = Params::seeded(0, weights.device());
         for (name, weight) in weights.trainable() {
             let (total, own) = (weight.dim(0)?, rank.share(weight.dim(0)?));
-            rows.builder().get_with_hints([&[own.len()], &weight.dims()[1..]].concat(), &name, Init::Const(1.))?;
+            rows.builder().get_with_hints(
+                [&[own.len()], &weight.dims()[1..]].concat(),
+                &name,
+                Init::Const(1.),
+            )?;
             rows.place(&name, Placement::Sliced { dim: 0, start: own.start, total });
         }
         let optimizer = AdamW::new(&rows, AdamConfig::new(1e-3))?;
-        let sampler = Sampler::shuffled(SAMPLES, BATCH, 0)?.for_rank(rank.index(), rank.world_size())?;
+        let sampler =
+            Sampler::shuffled(SAMPLES, BATCH, 0)?.for_rank(rank.index(), rank.world_size())?;
         Ok(Self { weights, rows, optimizer, rng, sampler, step: 0 })
     }
 
@@ -133,7 +150,8 @@ impl Trainer {
 
     /// Sums the gradients, updates this rank's rows, and shares the result.
     fn update(&mut self, loss: &Tensor, rank: Rank, world: &SimpleCommunicator) -> Result<()> {
-        let (local, rows, mut summed) = (Gradients::of(loss, &self.weights)?, self.rows.trainable(), Gradients::default());
+        let (local, rows, mut summed) =
+            (Gradients::of(loss, &self.weights)?, self.rows.trainable(), Gradients::default());
         for (name, weight, gradient) in local.iter() {
             let own = rank.share(weight.dim(0)?);
             let own_rows = |whole: &Tensor| whole.narrow(0, own.start, own.len());
