@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     dependencies, mpi,
     programs::{Run, cargo, command, prepend_path, script, target, tools},
-    servers, smoke, torture,
+    repro, servers, smoke, torture,
 };
 
 pub fn run() -> Result<()> {
@@ -22,8 +22,9 @@ pub fn run() -> Result<()> {
         command(&ruff, "format --no-cache --check").run()
     })?;
     with_tool("mypy", "lint/bin/mypy", |mypy| {
-        let words = "--strict --ignore-missing-imports xtask/peers --cache-dir";
-        command(mypy, words).arg(target().join("mypy")).run()
+        let mut mypy =
+            command(mypy, "--strict --ignore-missing-imports xtask/peers crates --cache-dir");
+        mypy.arg(target().join("mypy")).run()
     })?;
     stage("dependency rules", dependencies::check)?;
     stage("clippy", || cargo("clippy --workspace --all-targets --locked -- -D warnings").run())?;
@@ -39,6 +40,7 @@ pub fn run() -> Result<()> {
         })?,
         None => eprintln!("== tests on the corpus: SKIPPED, since REKINDLE_CORPUS is not set"),
     }
+    with_tool("scripts of repro", "lint/bin/python", repro::compile)?;
     with_tool("tests on MinIO and Azurite", "azurite", |_| {
         servers::run_with_both(&mut cargo(
             "test --workspace --tests -- --ignored minio azurite rclone",

@@ -57,7 +57,7 @@ fn run_example(name: &str, source: &str, directory: &Path) -> Result<String> {
     );
     fs::write(user.join("Cargo.toml"), manifest)?;
     fs::write(user.join("src/lib.rs"), "#![doc = include_str!(\"../README.md\")]\n")?;
-    for file in ["README.md", "tests/fixtures/adamw.pt"] {
+    for file in ["README.md", "tests/fixtures/adamw.pt", "tests/fixtures/trace.ndjson"] {
         if library.join(file).exists() {
             fs::copy(library.join(file), user.join(file))?;
         }

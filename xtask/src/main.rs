@@ -9,6 +9,7 @@ mod finetune;
 mod install;
 mod mpi;
 mod programs;
+mod repro;
 mod servers;
 mod smoke;
 mod torture;
@@ -36,6 +37,8 @@ enum Task {
     Bench(bench::Args),
     /// Fine-tune distilgpt2 with and without a kill, and load the export in transformers
     Finetune,
+    /// Run the scripts of `rekindle repro` in Triton's interpreter, and compare with PyTorch
+    Repro,
     /// Use each crate alone from outside the checkout: packaged, and by git URL (commit first)
     Install,
     /// Make a folder that checks a GPU host which has no Rust and no network
@@ -61,6 +64,7 @@ impl Task {
             Self::Servers(args) => servers::run(&args),
             Self::Bench(args) => bench::run(&args),
             Self::Finetune => finetune::run(),
+            Self::Repro => repro::interpret(),
             Self::Install => install::run(),
             Self::GpuBundle(args) => cuda::bundle(&args),
             Self::Shadowing => cuda::shadowing(),

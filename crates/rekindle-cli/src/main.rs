@@ -6,6 +6,7 @@ mod machine;
 mod manage;
 mod output;
 mod read;
+mod repro;
 mod text;
 
 use std::process::ExitCode;
@@ -14,7 +15,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use output::Output;
 
-/// Diagnoses a training machine, and looks after checkpoints.
+/// Diagnoses a training machine, looks after checkpoints, and reproduces kernel launches.
 #[derive(Parser)]
 #[command(
     name = "rekindle",
@@ -53,6 +54,8 @@ enum Command {
     Pin(manage::Pin),
     /// Drop the checkpoints that no rule keeps
     Prune(manage::Prune),
+    /// Turn one kernel launch of a tritonparse trace into a Python script
+    Repro(repro::Repro),
     /// Print a script that completes this command in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -87,6 +90,7 @@ impl Command {
             Self::Rollback(rollback) => rollback.run(output),
             Self::Pin(pin) => pin.run(output),
             Self::Prune(prune) => prune.run(output),
+            Self::Repro(repro) => repro.run(output),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "rekindle", &mut script);

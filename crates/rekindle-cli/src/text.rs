@@ -35,10 +35,14 @@ impl<const N: usize> fmt::Display for Table<N> {
 }
 
 /// Stored text may hold anything, and a terminal would obey its control characters.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
 fn cell(text: &str) -> String {
-    let mut plain = text.chars().map(|c| if c.is_control() { '\u{fffd}' } else { c });
-    let shown = String::from_iter(plain.by_ref().take(CELL_WIDTH));
-    if plain.next().is_some() { shown + "…" } else { shown }
+    let mut characters = text.chars();
+    let shown = printable(&String::from_iter(characters.by_ref().take(CELL_WIDTH)));
+    if characters.next().is_some() { shown + "…" } else { shown }
 }
 
 pub fn history(checkpoints: &[CheckpointInfo], head: Option<&CheckpointInfo>) -> Table<7> {

@@ -4,6 +4,7 @@ pub use rekindle_checkpoint as checkpoint;
 pub use rekindle_diagnostics as diagnostics;
 pub use rekindle_i4 as i4;
 pub use rekindle_i4_kernels as i4_kernels;
+pub use rekindle_repro as repro;
 pub use rekindle_runtime as runtime;
 pub use rekindle_state as state;
 pub use rekindle_state::{candle_core, candle_nn};

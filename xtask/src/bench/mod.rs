@@ -2,6 +2,7 @@
 //! They take turns, so that a noisy machine slows all of them alike.
 
 mod i4;
+mod repro;
 mod training;
 
 use std::{
@@ -45,6 +46,8 @@ enum Suite {
     History,
     /// The packed-i4 kernels, against candle and ONNX Runtime
     I4,
+    /// A script from a trace of 1 GB, against tritonparse
+    Repro,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -54,6 +57,7 @@ pub fn run(args: &Args) -> Result<()> {
         Suite::Train => training::train(&mut bench)?,
         Suite::History => training::history(&mut bench)?,
         Suite::I4 => i4::run(&mut bench)?,
+        Suite::Repro => repro::run(&mut bench)?,
     }
     if args.json {
         println!("{}", Value::from(bench.rows));

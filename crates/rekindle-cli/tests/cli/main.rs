@@ -6,6 +6,7 @@ mod clouds;
 mod doctor;
 mod import;
 mod machine;
+mod repro;
 mod stores;
 mod toolchain;
 
