@@ -8,6 +8,8 @@ use crate::support::*;
 
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
 
+const RANKS_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1-ranks");
+
 /// Its second checkpoint reuses a shard of the first.
 fn state(step: u64) -> Components<'static> {
     let rng = Rng::seeded(7);
@@ -28,14 +30,49 @@ fn state(step: u64) -> Components<'static> {
         .with("best", Value((step, Some(f64::INFINITY), u128::MAX)))
 }
 
-#[test]
-fn format_1_loads_and_can_be_continued() -> Result<()> {
+/// Three ranks saved it twice, the second time reusing the model's shards.
+fn ranked_state(rank: Rank, step: u64) -> Components<'static> {
+    let model = Placed::default()
+        .with_slice("rows", &counting(&[2, 5]), 0, rank.share(2))
+        .with_slice("columns", &counting(&[2, 7, 3]), 1, rank.share(7))
+        .with("copy", &counting(&[9]), Placement::Replicated)
+        .with("own", &Tensor::full(rank.index() as f32, 9, CPU).unwrap(), Placement::Private);
+    let rng = Rng::seeded(7).for_rank(rank.index());
+    (0..step * rank.index() as u64).for_each(|_| _ = rng.stream("data").next_u64());
+    Components::new().with("model", model).with("rng", rng).with("counter", Model::at(step))
+}
+
+fn copy_of(fixture: &str) -> Result<tempfile::TempDir> {
     let copy = tempdir()?;
-    for (path, bytes) in files(FIXTURE) {
-        let path = copy.path().join(path.strip_prefix(FIXTURE)?);
+    for (path, bytes) in files(fixture) {
+        let path = copy.path().join(path.strip_prefix(fixture)?);
         fs::create_dir_all(path.parent().unwrap())?;
         fs::write(path, bytes)?;
     }
+    Ok(copy)
+}
+
+#[test]
+fn format_1_from_ranks_loads_whole_and_by_rank() -> Result<()> {
+    let copy = copy_of(RANKS_FIXTURE)?;
+    let store = Store::open(&copy)?;
+    assert!(store.verify_all()?.damage.is_empty());
+    let whole = store.latest()?.unwrap().tensors("model", CPU)?;
+    for (name, shape) in [("rows", &[2, 5][..]), ("columns", &[2, 7, 3]), ("copy", &[9])] {
+        assert_eq!((whole[name].dims(), values(&whole[name])), (shape, values(&counting(shape))));
+    }
+    job(3, |rank, ranks| {
+        let mut restored = ranked_state(rank, 0);
+        let mut run = writer(&store).resume_with_ranks(ranks, &mut restored).unwrap();
+        assert_eq!(fingerprint(&restored).unwrap(), fingerprint(&ranked_state(rank, 2)).unwrap());
+        assert!(run.finish(&restored).unwrap().is_none());
+    });
+    Ok(())
+}
+
+#[test]
+fn format_1_loads_and_can_be_continued() -> Result<()> {
+    let copy = copy_of(FIXTURE)?;
     let (store, mut restored) = (Store::open(&copy)?, state(0));
     let mut run = writer(&store).keep_last(1).resume(&mut restored)?;
     assert_eq!(fingerprint(&restored)?, fingerprint(&state(2))?);
@@ -59,4 +96,16 @@ fn write_fixture() -> Result<()> {
     run.save(&state(1))?;
     run.save_with(&state(2), &SaveOptions::new().label("second").metric("loss", 0.25).pin())?;
     Ok(())
+}
+
+#[test]
+#[ignore = "likewise"]
+fn write_ranks_fixture() {
+    assert!(!Path::new(RANKS_FIXTURE).exists());
+    job(3, |rank, ranks| {
+        let store = Store::open(RANKS_FIXTURE).unwrap();
+        let mut run = writer(&store).resume_with_ranks(ranks, &mut ranked_state(rank, 0)).unwrap();
+        run.save(&ranked_state(rank, 1)).unwrap();
+        run.finish(&ranked_state(rank, 2)).unwrap();
+    });
 }
