@@ -1,0 +1,53 @@
+"""Verify a store's newest checkpoint and print a hash of each tensor (see docs/format.md)."""
+
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest as xxh3
+
+
+def unseal(path: Path, expected: str | None = None) -> dict[str, Any]:
+    raw = path.read_bytes()
+    content, digest = raw[53:-2], xxh3(raw[53:-2])
+    framed = b'{"xxh3":"%b","content":%b}\n' % (digest.encode(), content)
+    if raw != framed or expected not in (None, digest):
+        sys.exit(f"{path} is damaged")
+    value: dict[str, Any] = json.loads(content)
+    if value["format"] != 1:
+        sys.exit(f"{path} has the unknown format version {value['format']}")
+    return value
+
+
+def read_slice(store: Path, part: dict[str, Any], chunk_size: int) -> bytes:
+    with (store / part["file"]).open("rb") as file:
+        file.seek(part["offset"])
+        data: bytes = file.read(part["size"])
+    if [xxh3(data[i : i + chunk_size]) for i in range(0, len(data), chunk_size)] != part["chunks"]:
+        sys.exit(f"{store / part['file']} is damaged")
+    return data
+
+
+def main(store: Path) -> None:
+    records = sorted(store.glob("log/" + "[0-9]" * 20 + ".json"))
+    if not records or (head := unseal(records[-1])["head"]) is None:
+        sys.exit(f"{store} holds no checkpoint")
+    manifest = unseal(store / "checkpoints" / head["id"] / "manifest.json", head["manifest"])
+    for component, body in manifest["components"].items():
+        for name, tensor in body.get("tensors", {}).items():
+            parts = [read_slice(store, part, manifest["chunk_size"]) for part in tensor["slices"]]
+            # Each slice holds one run of bytes for each of the n indices before `dim`.
+            n = math.prod(tensor["shape"][: tensor.get("dim", 0)])
+            runs = (p[i * len(p) // n : (i + 1) * len(p) // n] for i in range(n) for p in parts)
+            print(f"{component}:{name}", tensor["dtype"], tensor["shape"], xxh3(b"".join(runs)))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("usage: python read_checkpoint.py STORE_DIR")
+    try:
+        main(Path(sys.argv[1]))
+    except OSError as error:
+        sys.exit(str(error))
