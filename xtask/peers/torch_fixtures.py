@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -119,6 +120,21 @@ def views() -> None:
     expected.update({f"views/{name}": tensor for name, tensor in plain.items()})
 
 
+def with_numpy() -> None:
+    """A folder as accelerate leaves it, and files whose numbers are NumPy's."""
+    net = nn.Linear(1, 2)
+    optimizer = SGD(net.parameters(), lr=np.float64(0.25), weight_decay=float(np.float32(0.5)))
+    parts = [lr_scheduler.ExponentialLR(optimizer, 0.5), lr_scheduler.ConstantLR(optimizer)]
+    rest = {"optimizer": optimizer.state_dict(), "scheduler": lr_scheduler.ChainedScheduler(parts).state_dict()}
+    numbers = {"step": np.int64(200), "loss": np.float32(-1.5), "epoch": np.int32(-2), "done": np.True_}
+    for protocol in (2, 4):
+        torch.save({"model": net.state_dict()} | rest | numbers, out / f"numpy{protocol}.pt", pickle_protocol=protocol)
+    (out / "accelerate").mkdir(exist_ok=True)
+    for name, content in ({"pytorch_model": net.state_dict()} | rest).items():
+        torch.save(content, out / f"accelerate/{name}.bin")
+    (out / "accelerate/trainer_state.json").write_text(json.dumps({"global_step": 200, "loss": torch.nan}))
+
+
 def awkward() -> None:
     layer = nn.Linear(1, 1)
     weights = layer.state_dict()
@@ -126,12 +142,15 @@ def awkward() -> None:
     torch.save({"model": weights, "optimizer": RMSprop(layer.parameters()).state_dict()}, out / "rmsprop.pt")
     torch.save(weights, out / "legacy.pt", _use_new_zipfile_serialization=False)
     torch.save(layer, out / "whole_model.pt")
+    torch.save({"model": layer, "ema": weights}, out / "model_and_average.pt")
+    torch.save({"model": layer, "loss": torch.ones(()), "best": torch.ones(())}, out / "model_and_losses.pt")
+    torch.jit.script(layer).save(str(out / "script.pt"))
     torch.save({"codes": torch.ones(1, dtype=torch.int8)}, out / "int8.pt")
     torch.save({"weight": torch.tensor([torch.nan])}, out / "diverged.pt")
     torch.serialization.set_crc32_options(False)
     torch.save(weights, out / "no_crc.pt")
 
 
-for write in (adamw, sgd, adam, views, awkward):
+for write in (adamw, sgd, adam, views, with_numpy, awkward):
     write()
 save_file(expected, out / "expected.safetensors")

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     dependencies, mpi,
     programs::{Run, cargo, command, prepend_path, script, target, tools},
-    repro, servers, smoke, torture,
+    reader, repro, servers, smoke, torture,
 };
 
 pub fn run() -> Result<()> {
@@ -40,6 +40,7 @@ pub fn run() -> Result<()> {
         })?,
         None => eprintln!("== tests on the corpus: SKIPPED, since REKINDLE_CORPUS is not set"),
     }
+    with_tool("reader in Python", "lint/bin/python", reader::check)?;
     with_tool("scripts of repro", "lint/bin/python", repro::compile)?;
     with_tool("tests on MinIO and Azurite", "azurite", |_| {
         servers::run_with_both(&mut cargo(

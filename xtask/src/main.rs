@@ -9,6 +9,7 @@ mod finetune;
 mod install;
 mod mpi;
 mod programs;
+mod reader;
 mod repro;
 mod servers;
 mod smoke;

@@ -115,7 +115,10 @@ impl Job<'_> {
             {
                 bail!("{shared} has changed on {ranks} ranks");
             }
-            ensure!(place.rekindle("show", "")?["ranks"] == ranks, "{ranks} ranks did not save");
+            ensure!(
+                place.rekindle("show", "")?["world_size"] == ranks,
+                "{ranks} ranks did not save"
+            );
             place.rekindle("rollback", &format!("@{first}"))?;
         }
         Ok("4 ranks' checkpoint is restored exactly on 3, 2 and 1".into())

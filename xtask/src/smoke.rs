@@ -49,7 +49,7 @@ pub fn run(args: &Args) -> Result<()> {
             rekindle = built.remove("rekindle").context("the CLI was not built")?;
         }
         let report = diagnose(&rekindle, "smoke", &required)?;
-        let devices = report["devices"].as_array().into_iter().flatten();
+        let devices = report["device_smoke"].as_array().into_iter().flatten();
         let names: Vec<_> = devices.filter_map(|device| device["device"].as_str()).collect();
         let speed = report["matmul_smoke"]["gflops"].as_f64().unwrap_or_default();
         Ok(((), format!("right values on {}, at {speed:.0} GFLOP/s", names.join(", "))))

@@ -31,11 +31,6 @@ impl Checkpoint {
         &self.info
     }
 
-    /// The experiment that it belongs to. Empty for an import that was given none.
-    pub fn experiment(&self) -> &str {
-        &self.stored.manifest.experiment
-    }
-
     /// Restores all of `state`, which has to match the checkpoint exactly.
     ///
     /// # Errors

@@ -84,7 +84,7 @@ impl Checkpointer {
     /// Lets the program add or remove components and tensors since the checkpoint. What it has
     /// added keeps its value; [`Resumed::report`](crate::Resumed::report) lists both.
     pub fn allow_partial(mut self) -> Self {
-        self.resume.options = self.resume.options.partial();
+        self.resume.options = self.resume.options.allow_partial();
         self
     }
 

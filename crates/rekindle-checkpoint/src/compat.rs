@@ -134,7 +134,7 @@ pub fn load_training_checkpoint_if_available(
     state: &mut (impl Stateful + ?Sized),
 ) -> Result<Option<ResumeCheckpoint>> {
     chase(|| {
-        let Some(stored) = store.latest()?.map(|checkpoint| checkpoint.stored) else {
+        let Some(stored) = store.head()?.map(|checkpoint| checkpoint.stored) else {
             return Ok(None);
         };
         let manifest = &stored.manifest;

@@ -31,7 +31,7 @@ impl Fit {
         options: &RestoreOptions,
         known: Option<Difference>,
     ) -> Result<Self> {
-        let (mut stored, ranks) = (whole.clone(), whole.manifest.ranks);
+        let (mut stored, ranks) = (whole.clone(), whole.manifest.world_size);
         if ranks > 1 {
             stored.manifest = whole.manifest.seen_by(rank.index() % ranks).into();
         }
@@ -43,16 +43,15 @@ impl Fit {
         let mut plan = plan?;
         stored.check_files_of(plan.sources())?;
         if ranks != rank.world_size() {
-            plan.reassign(BTreeSet::from_iter(
-                whole.manifest.private_names().chain(live.private_names()),
-            ));
+            let private = whole.manifest.private_names().chain(live.private_names());
+            plan.reassign(BTreeSet::from_iter(private), options);
         }
         Ok(Self { stored, plan })
     }
 
     pub async fn carry_out(self, state: &mut (impl Stateful + ?Sized)) -> Result<RestoreReport> {
         let Self { stored, mut plan } = self;
-        let (ranks, targets, gate) = (stored.manifest.ranks, plan.begin()?, Gate::default());
+        let (ranks, targets, gate) = (stored.manifest.world_size, plan.begin()?, Gate::default());
         let _close = CloseOnDrop(gate.clone());
         let size = targets.iter().map(|target| memory::size(&target.tensor) as u64).sum();
         Task::spawn(move || stored.fill(&targets, &gate, &stored.storage.meter(false, size)))

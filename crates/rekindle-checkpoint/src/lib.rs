@@ -32,12 +32,14 @@ mod threads;
 mod writer;
 
 pub use candle_core;
+pub use jiff;
 pub use object_store;
 pub use rekindle_runtime as runtime;
 pub use rekindle_state as state;
 pub use rekindle_state::{
     Components, RestoreOptions, RestoreReport, Rng, Settings, Stateful, Value, candle_nn,
 };
+pub use serde_json;
 
 pub use checkpoint::Checkpoint;
 pub use checkpointer::Checkpointer;

@@ -57,12 +57,12 @@ impl Mailbox<'_> {
         Ok(ranks.filter(|rank| !keys.contains(&self.key(*rank))).collect())
     }
 
-    /// Looks, ever more rarely, until it finds something or `deadline` has passed since the opening.
-    pub fn poll<T>(&self, deadline: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    /// Looks, ever more rarely, until it finds something or `timeout` has passed since the opening.
+    pub fn poll<T>(&self, timeout: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let (started, is_abandoned) =
             (Instant::now(), || self.is_abandoned.load(Ordering::Relaxed));
         loop {
-            let (left, found) = (deadline.saturating_sub(self.opened.elapsed()), look());
+            let (left, found) = (timeout.saturating_sub(self.opened.elapsed()), look());
             if found.is_some() || left.is_zero() || is_abandoned() {
                 return found;
             }

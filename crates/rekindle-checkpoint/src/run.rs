@@ -46,7 +46,7 @@ impl Run {
     }
 
     /// Whether [`save_if_due`](Self::save_if_due) would save. For a loop that evaluates first, and
-    /// saves with the result.
+    /// saves with the result. It leaves an earlier save's failure for the next save to report.
     pub fn is_due(&self, state: &(impl Stateful + ?Sized)) -> Result<bool> {
         Ok(self.due.at(state.current_step()?))
     }
@@ -70,10 +70,11 @@ impl Run {
         saved.inspect_err(|_| self.due.failed())
     }
 
-    /// Returns at once, and saves the values that `state` has now, whatever it does next.
+    /// Saves the values that `state` has now, whatever it does next. It returns at once, unless the
+    /// last save is still in flight.
     ///
     /// This takes host memory for one copy of the state, which the run keeps for the next time. A
-    /// failure is returned by the next call on this run.
+    /// failure is returned by the next save, [`wait`](Self::wait) or [`finish`](Self::finish).
     pub fn save_in_background(
         &mut self,
         state: &(impl Stateful + ?Sized),

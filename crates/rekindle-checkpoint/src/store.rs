@@ -82,17 +82,17 @@ impl Store {
     ///
     /// `None` is proven by a listing. A store that is missing, unreachable or half copied is an
     /// error.
-    pub fn latest(&self) -> Result<Option<Checkpoint>> {
+    pub fn head(&self) -> Result<Option<Checkpoint>> {
         chase(|| {
             let head = survey::last_record(&self.storage)?.and_then(|last| last.head);
             head.map(|head| Stored::open(&self.storage, &head).map(Checkpoint::new)).transpose()
         })
     }
 
-    /// [`latest`](Self::latest), without blocking.
-    pub async fn latest_async(&self) -> Result<Option<Checkpoint>> {
+    /// [`head`](Self::head), without blocking.
+    pub async fn head_async(&self) -> Result<Option<Checkpoint>> {
         let store = self.clone();
-        Task::spawn(move || store.latest()).await
+        Task::spawn(move || store.head()).await
     }
 
     /// The checkpoint that `pick` names, or [`NotFound`](ErrorKind::NotFound).

@@ -113,7 +113,11 @@ impl Sweeper {
     }
 
     fn delete(&self, id: Id, files: &[String], is_all: bool) -> Result<()> {
-        files.iter().try_for_each(|file| self.storage.delete(&id.key(file)))?;
+        // Without its manifest, what is left can never pass for a checkpoint.
+        let (manifest, shards) = files.split_at(files.partition_point(|name| name == MANIFEST));
+        let delete = |file: &String, _: &mut _| self.storage.delete(&id.key(file));
+        threads::map(1, manifest, delete)?;
+        threads::map(self.storage.profile().writers, shards, delete)?;
         if is_all {
             self.storage.backend.remove_directory(&id.directory());
         }

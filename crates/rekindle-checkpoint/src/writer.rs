@@ -89,7 +89,7 @@ impl Writer {
             rank: 0,
         };
         let contents = save::write_all(&self.storage, id, capture, rules);
-        self.conclude(id, contents, options)
+        self.conclude(id, contents, options).inspect(|_| self.sweep())
     }
 
     /// Starts an attempt, whose shards may then be written.
@@ -121,7 +121,7 @@ impl Writer {
     /// Has the next commit record what a resume was allowed to change.
     pub fn record_changes(&mut self, changed: &[Difference]) {
         self.about.changed.extend(changed.iter().cloned().map(|difference| Change {
-            setting: difference.name,
+            name: difference.name,
             from: difference.stored,
             to: difference.live,
         }));
@@ -149,7 +149,7 @@ impl Writer {
         contents: Contents,
         options: &SaveOptions,
     ) -> Result<(Entry, Arc<Manifest>)> {
-        let Contents { ranks, files, components } = contents;
+        let Contents { world_size, files, components } = contents;
         let versions =
             [("candle", &*self.about.candle_version), ("rekindle", env!("CARGO_PKG_VERSION"))];
         let manifest = Manifest {
@@ -165,7 +165,7 @@ impl Writer {
             changed: self.about.changed.clone(),
             origin: self.about.origin.clone(),
             versions: BTreeMap::from(versions.map(|(name, version)| (name.into(), version.into()))),
-            ranks,
+            world_size,
             chunk_size: CHUNK_SIZE,
             files,
             components,
@@ -204,7 +204,6 @@ impl Writer {
         self.sound_head = Some(manifest);
         tracing::info!("committed {} to {}", info.id, self.storage);
         self.policy.on_commit.iter_mut().for_each(|on_commit| on_commit(&info));
-        self.sweep();
         info
     }
 
@@ -231,14 +230,14 @@ impl Writer {
         Ok(())
     }
 
-    fn check_fence(&mut self) -> Result<()> {
+    pub fn check_fence(&mut self) -> Result<()> {
         require_epoch(&self.storage, self.epoch, self.history())?;
         self.log.catch_up()?;
         require_epoch(&self.storage, self.epoch, self.history())
     }
 
     /// Litter costs only space, so a failure here does not fail a save.
-    fn sweep(&mut self) {
+    pub fn sweep(&mut self) {
         if let Err(error) = self.sweeper.sweep(&mut self.log) {
             tracing::warn!("old files were left in place: {error}");
         }

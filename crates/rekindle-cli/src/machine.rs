@@ -26,7 +26,7 @@ pub struct Doctor {
     require_probe: Vec<String>,
     /// How long outside programs and the driver may take
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
-    deadline: Duration,
+    timeout: Duration,
 }
 
 #[derive(Args)]
@@ -58,7 +58,7 @@ impl Doctor {
         let options =
             Options::new().require_cuda(self.require_cuda).require_metal(self.require_metal);
         Ok(self.probe.into_iter().fold(
-            options.deadline(self.deadline),
+            options.timeout(self.timeout),
             |options, (name, command)| {
                 let add = if self.require_probe.contains(&name) {
                     Options::required_probe

@@ -64,7 +64,8 @@ impl Pin {
         let (store, pick) = (self.access.open(&self.store)?, self.store.pick());
         let (verb, info) =
             if self.undo { ("Unpinned", store.unpin(pick)?) } else { ("Pinned", store.pin(pick)?) };
-        output.done(&info, format_args!("{verb} step {} ({}).", info.step, info.id))
+        let text = format!("{verb} step {} ({}).", info.step, info.id);
+        output.done(&json!({ "checkpoint": info }), text)
     }
 }
 
@@ -81,7 +82,7 @@ pub struct Prune {
     keep_last: Option<usize>,
     /// Keep the first at or after each multiple of this step
     #[arg(long, value_name = "STEPS")]
-    keep_every: Option<u64>,
+    keep_every_steps: Option<u64>,
     /// Keep the N with the lowest value of a metric; may be repeated
     #[arg(long, value_name = "N:METRIC", value_parser = best)]
     keep_lowest: Vec<(usize, String)>,
@@ -98,7 +99,7 @@ pub struct Prune {
 impl Prune {
     pub fn run(self, output: Output) -> Result<ExitCode> {
         let mut keep = Vec::from_iter(self.keep_last.map(Keep::Last));
-        keep.extend(self.keep_every.map(Keep::EverySteps));
+        keep.extend(self.keep_every_steps.map(Keep::EverySteps));
         keep.extend(self.keep_lowest.into_iter().map(|(n, metric)| Keep::Lowest(n, metric)));
         keep.extend(self.keep_highest.into_iter().map(|(n, metric)| Keep::Highest(n, metric)));
         let store = self.access.open(self.store.whole()?)?;

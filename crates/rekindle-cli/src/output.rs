@@ -45,10 +45,12 @@ impl Output {
 
     pub fn fail(self, error: &anyhow::Error) -> ExitCode {
         eprintln!("error: {error:#}");
+        let kind = error.downcast_ref().map(checkpoint::Error::kind);
         if self.json {
-            let _ = self.show(&json!({ "ok": false, "error": format!("{error:#}") }), "");
+            let _ =
+                self.show(&json!({ "ok": false, "error": format!("{error:#}"), "kind": kind }), "");
         }
-        match error.downcast_ref().map(checkpoint::Error::kind) {
+        match kind {
             Some(ErrorKind::Corrupt | ErrorKind::Incomplete) => verdict(false),
             _ => ExitCode::FAILURE,
         }

@@ -11,7 +11,7 @@ use rekindle::{
     candle_core::DType,
     checkpoint::{Description, ExportOptions, TensorDiff, TensorInfo, ValueDiff},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     location::{Access, CHECKPOINT, Location, STORE},
@@ -31,7 +31,7 @@ impl Ls {
     pub fn run(self, output: Output) -> Result<ExitCode> {
         let checkpoints = self.access.open(self.store.whole()?)?.list()?;
         let head = checkpoints.last();
-        let value = json!({ "head": head.map(|head| &head.id), "checkpoints": checkpoints });
+        let value = json!({ "head": head, "checkpoints": checkpoints });
         match head {
             Some(_) => output.done(&value, text::history(&checkpoints, head)),
             None => output.done(&value, "There are no checkpoints."),
@@ -62,7 +62,7 @@ impl Show {
 }
 
 fn facts(description: &Description) -> Table<2> {
-    let Description { info, experiment, run_id, ranks, versions, changed, origin, .. } =
+    let Description { info, experiment, run_id, world_size, versions, changed, origin, .. } =
         description;
     let origin = origin.as_ref().map(|origin| match &origin.parent {
         Some(parent) => format!("{}@{parent}", origin.source),
@@ -80,12 +80,12 @@ fn facts(description: &Description) -> Table<2> {
         ("damaged", mark(info.damaged)),
         ("size", text::size(info.size)),
         ("saved", format!("{:.0}, by run {run_id}", info.created)),
-        ("ranks", if *ranks > 1 { ranks.to_string() } else { String::new() }),
+        ("ranks", if *world_size > 1 { world_size.to_string() } else { String::new() }),
         ("versions", Vec::from_iter(versions).join(", ")),
         ("imported from", origin.unwrap_or_default()),
     ];
     let changed =
-        changed.iter().map(|c| ("changed", format!("{}: {} to {}", c.setting, c.from, c.to)));
+        changed.iter().map(|c| ("changed", format!("{}: {} to {}", c.name, c.from, c.to)));
     let facts = facts.into_iter().chain(changed).filter(|(_, value)| !value.is_empty());
     Table::new(["", ""], facts.map(|(name, value)| [name.into(), value]))
 }
@@ -135,7 +135,7 @@ impl Verify {
             true => self.access.open(self.store.whole()?)?.verify_all()?,
             false => self.access.open(&self.store)?.verify(self.store.pick())?,
         };
-        let damage_in = |id| found.damage.iter().filter(move |d| d.checkpoint.as_ref() == id);
+        let damage_in = |id| found.damage.iter().filter(move |d| d.checkpoint_id.as_ref() == id);
         let mut text = String::new();
         damage_in(None).try_for_each(|damage| writeln!(text, "DAMAGED  {}", damage.message))?;
         for info in &found.checkpoints {
@@ -150,7 +150,7 @@ impl Verify {
             )?;
             damage.try_for_each(|damage| writeln!(text, "         {}", damage.message))?;
         }
-        if found.damage.iter().any(|damage| damage.checkpoint.is_some()) {
+        if found.damage.iter().any(|damage| damage.checkpoint_id.is_some()) {
             text += "Put those files back from a copy. Or, if the head is damaged, go on from a \
                      sound checkpoint with `rekindle rollback STORE@STEP`.";
         }
@@ -212,7 +212,8 @@ impl Diff {
 }
 
 fn value_rows(alike: &[ValueDiff]) -> Vec<[String; 3]> {
-    let row = |name: String| [name, alike[0].a.clone(), alike[0].b.clone()];
+    let show = |side: &Option<Value>| side.as_ref().map_or("absent".into(), Value::to_string);
+    let row = |name: String| [name, show(&alike[0].a), show(&alike[0].b)];
     match alike.len() {
         ..4 => alike.iter().map(|value| row(value.name.clone())).collect(),
         count => vec![row(format!("{} and {} more", alike[0].name, count - 1))],

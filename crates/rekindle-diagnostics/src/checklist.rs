@@ -38,7 +38,7 @@ impl Display for Report {
         self.machine(f)?;
         self.smoke
             .iter()
-            .flat_map(|smoke| &smoke.devices)
+            .flat_map(|smoke| &smoke.device_smoke)
             .try_for_each(|device| computed(f, device))?;
         for probe in &self.probes {
             probe.output.iter().try_for_each(|output| {
@@ -121,7 +121,7 @@ fn computed(f: &mut Formatter<'_>, smoke: &DeviceSmoke) -> fmt::Result {
             smoke.matmuls.iter().map(|matmul| format!("{:.0} in {}", matmul.gflops, matmul.dtype)),
         );
         let memory = smoke
-            .peak_memory_mib
+            .memory_peak_mib
             .map(|peak| format!("; {peak} MiB at the peak"))
             .unwrap_or_default();
         line(

@@ -29,14 +29,14 @@ const VARIABLES: [&str; 17] = [
 ];
 
 /// Describes the machine, with findings. It selects no device, never fails, and answers by the
-/// [deadline](Options::deadline) even if the driver hangs.
+/// [timeout](Options::timeout) even if the driver hangs.
 pub fn collect_device_diagnostics(options: &Options) -> Report {
     conclude(gather(options), options)
 }
 
 /// The facts, with no verdict yet.
 pub(crate) fn gather(options: &Options) -> Report {
-    let deadline = Deadline::after(options.deadline);
+    let deadline = Deadline::after(options.timeout);
     let (nvidia_smi, mut cuda, metal, toolchain, probes) = thread::scope(|scope| {
         let nvidia_smi = scope.spawn(|| nvidia_smi::ask(deadline));
         let cuda = scope.spawn(|| Cuda::ask(deadline));

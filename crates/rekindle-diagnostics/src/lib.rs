@@ -15,6 +15,8 @@ mod smoke;
 mod toolchain;
 mod version;
 
+pub use candle_core;
+
 pub use backends::{Cuda, CudaDevice, CudaStatus, Metal, MetalCompiler, Xpu};
 pub use collect::collect_device_diagnostics;
 pub use findings::{Finding, Severity};

@@ -60,7 +60,7 @@ pub struct Gpu {
 
 /// Asks nvidia-smi about each GPU. It never fails, and answers within 5 s.
 pub fn nvidia_smi_diagnostics() -> NvidiaSmi {
-    redact(ask(Deadline::after(Options::new().deadline)))
+    redact(ask(Deadline::after(Options::new().timeout)))
 }
 
 pub(crate) fn ask(deadline: Deadline) -> NvidiaSmi {

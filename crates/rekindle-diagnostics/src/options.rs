@@ -8,7 +8,7 @@ use crate::Probe;
 pub struct Options {
     pub(crate) require_cuda: bool,
     pub(crate) require_metal: bool,
-    pub(crate) deadline: Duration,
+    pub(crate) timeout: Duration,
     pub(crate) matrix_size: usize,
     pub(crate) repeats: usize,
     pub(crate) probes: Vec<Registered>,
@@ -24,11 +24,11 @@ pub(crate) struct Registered {
 impl Options {
     /// Requires nothing, so a machine with only a CPU passes.
     pub fn new() -> Self {
-        let deadline = Duration::from_secs(5);
+        let timeout = Duration::from_secs(5);
         Self {
             require_cuda: false,
             require_metal: false,
-            deadline,
+            timeout,
             matrix_size: 1024,
             repeats: 3,
             probes: Vec::new(),
@@ -48,8 +48,8 @@ impl Options {
     /// How long outside programs, probes and driver calls may take, side by side. By default 5 s.
     ///
     /// The smoke test gives a GPU 12 times as long, since the driver first compiles its kernels.
-    pub fn deadline(self, deadline: Duration) -> Self {
-        Self { deadline, ..self }
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     /// The side of the smoke test's matrices, from 1 to 16,384. By default 1024.
@@ -86,7 +86,7 @@ impl fmt::Debug for Options {
         f.debug_struct("Options")
             .field("require_cuda", &self.require_cuda)
             .field("require_metal", &self.require_metal)
-            .field("deadline", &self.deadline)
+            .field("timeout", &self.timeout)
             .field("matrix_size", &self.matrix_size)
             .field("repeats", &self.repeats)
             .field("probes", &Vec::from_iter(self.probes.iter().map(|probe| &probe.name)))

@@ -13,8 +13,8 @@ const KEPT_CHARACTERS: usize = 2000;
 /// Each probe has a thread. One that fails, panics or misses the deadline is recorded, and the rest
 /// go on.
 pub trait Probe: Send + Sync + 'static {
-    /// Returns what it found, in a line or a few. It is abandoned once `deadline` has passed.
-    fn run(&self, deadline: Duration) -> Result<String, Box<dyn Error + Send + Sync>>;
+    /// Returns what it found, in a line or a few. It is abandoned once `timeout` has passed.
+    fn run(&self, timeout: Duration) -> Result<String, Box<dyn Error + Send + Sync>>;
 }
 
 /// A shell command as a [`Probe`]. It passes by exiting with 0, and is killed at the deadline.
@@ -45,14 +45,14 @@ impl CommandProbe {
 }
 
 impl Probe for CommandProbe {
-    fn run(&self, deadline: Duration) -> Result<String, Box<dyn Error + Send + Sync>> {
+    fn run(&self, timeout: Duration) -> Result<String, Box<dyn Error + Send + Sync>> {
         // `Exec::shell` would look for `sh` on a `PATH` that may be what is broken.
         let shell = if cfg!(unix) {
             Exec::cmd("/bin/sh").arg("-c").arg(&self.0)
         } else {
             Exec::shell(&self.0)
         };
-        Ok(Deadline::after(deadline).succeed(shell).map_err(|silence| silence.to_string())?.stdout)
+        Ok(Deadline::after(timeout).succeed(shell).map_err(|silence| silence.to_string())?.stdout)
     }
 }
 
@@ -98,7 +98,7 @@ mod tests {
     #[test]
     fn one_that_fails_hangs_or_panics_is_recorded_and_the_rest_go_on() {
         let options = Options::new()
-            .deadline(Duration::from_millis(500))
+            .timeout(Duration::from_millis(500))
             .probe(
                 "hangs",
                 Doing(|| {

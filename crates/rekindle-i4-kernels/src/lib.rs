@@ -17,7 +17,7 @@ pub use kernel::Kernel;
 #[cfg(feature = "candle")]
 pub use linear::I4Linear;
 pub use prepacked::Prepacked;
-pub use rekindle_i4;
+pub use rekindle_i4 as i4;
 use rekindle_i4::{PackedMatmul, ShapeError};
 
 /// [`rekindle_i4::reference::matmul`], on the best [`Kernel`]. It fails only if `out` has the wrong length.

@@ -37,13 +37,16 @@ pub enum Error {
     /// The trace records compilations at most.
     #[error(
         "{} has no launches; record them with `tritonparse.structured_logging.init(folder, \
-         enable_trace_launch=True)`, or with TRITON_TRACE=folder and TRITON_TRACE_LAUNCH=1",
-        path.display()
+         enable_trace_launch=True)`, or with TRITON_TRACE=folder and TRITON_TRACE_LAUNCH=1{}",
+        path.display(),
+        String::from_iter(warnings.iter().map(|warning| format!(" ({warning})")))
     )]
     #[non_exhaustive]
     NoLaunches {
         /// The trace.
         path: PathBuf,
+        /// What was left unread, such as a last line that is cut.
+        warnings: Vec<String>,
     },
 
     /// The index is past the last launch.

@@ -42,14 +42,12 @@ impl Limits {
             (tempfile::tempfile()?, tempfile::tempfile()?, tempfile::tempfile()?);
         stdin.write_all(input.as_bytes())?;
         stdin.rewind()?;
-        #[cfg(unix)]
-        std::os::unix::process::CommandExt::process_group(program, 0);
-        let mut group = Group(
-            program.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()?,
-        );
+        let mut group = Group::start(
+            program.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?),
+        )?;
         let started = Instant::now();
         let (exit_code, cause, timed_out) = loop {
-            if let Some(status) = group.0.try_wait()? {
+            if let Some(status) = group.program.try_wait()? {
                 break (
                     status.code(),
                     status.code().is_none().then(|| format!("it was ended by {status}")),
@@ -74,22 +72,59 @@ impl Limits {
     }
 }
 
-/// A process and its descendants, which are killed when this is dropped.
-struct Group(Child);
+/// A program and its descendants, which are killed when this is dropped or this process dies.
+struct Group {
+    program: Child,
+    #[cfg(unix)]
+    _warden: Warden,
+}
+
+impl Group {
+    fn start(program: &mut Command) -> io::Result<Self> {
+        #[cfg(unix)]
+        let warden = Warden::start_for(program)?;
+        Ok(Self {
+            program: program.spawn()?,
+            #[cfg(unix)]
+            _warden: warden,
+        })
+    }
+}
 
 impl Drop for Group {
     fn drop(&mut self) {
-        #[cfg(unix)]
-        let _ = rustix::process::kill_process_group(
-            rustix::process::Pid::from_child(&self.0),
-            rustix::process::Signal::KILL,
-        );
-        let _ = self.0.kill();
+        let _ = self.program.kill();
         // A process that is stuck in the GPU's driver cannot die, so the wait has an end.
         let deadline = Instant::now() + Duration::from_secs(2);
-        while matches!(self.0.try_wait(), Ok(None)) && Instant::now() < deadline {
+        while matches!(self.program.try_wait(), Ok(None)) && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(2));
         }
+    }
+}
+
+/// Leads a process group, and kills it when its input closes. No signal handler could do that
+/// after `kill -9`.
+#[cfg(unix)]
+struct Warden(Child);
+
+#[cfg(unix)]
+impl Warden {
+    fn start_for(program: &mut Command) -> io::Result<Self> {
+        use std::{os::unix::process::CommandExt, process::Stdio};
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", "read -r line; kill -s KILL 0"]).process_group(0).stdin(Stdio::piped());
+        let warden = Self(shell.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
+        program.process_group(warden.0.id() as i32);
+        Ok(warden)
+    }
+}
+
+#[cfg(unix)]
+impl Drop for Warden {
+    fn drop(&mut self) {
+        use rustix::process::{Pid, Signal, kill_process_group};
+        let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
+        let _ = self.0.wait();
     }
 }
 

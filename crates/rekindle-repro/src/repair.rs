@@ -4,7 +4,7 @@ use std::{error::Error, fmt, process::Command, sync::Arc, time::Duration};
 
 use crate::{
     process::Limits,
-    python::{Statement, statements},
+    python::{Statement, dedent, statements},
 };
 
 /// The cause is at the end of a traceback.
@@ -102,8 +102,10 @@ pub fn script_in(reply: &str) -> Option<String> {
         (language.to_lowercase().starts_with("py"), text.len())
     };
     let block = blocks.into_iter().chain(open).max_by_key(preference);
-    Some(block.map_or_else(|| reply.to_owned(), |(.., text)| text))
-        .filter(|script| !script.trim().is_empty())
+    let script = block.map_or_else(|| reply.to_owned(), |(.., text)| text);
+    // A block in a list is indented, and comments alone would pass for a script that works.
+    Some(dedent(&Vec::from_iter(script.split_inclusive('\n'))))
+        .filter(|script| !statements(script).is_empty())
 }
 
 /// Whether a repair differs from the original in what Triton compiles, and in the rest. Imports,

@@ -91,7 +91,7 @@ impl Trace {
             })?);
         }
         if launches == 0 {
-            return Err(Error::NoLaunches { path: self.path.clone() });
+            return Err(Error::NoLaunches { path: self.path.clone(), warnings });
         }
         Ok((launches, warnings))
     }

@@ -6,7 +6,7 @@ use crate::{Error, Rank, Result};
 
 /// Opens the device that `REKINDLE_DEVICE` names, or else the best one that works: CUDA, then
 /// Metal, then the CPU. Under a launcher, the CUDA device is the [local rank](Rank::local)'s, unless
-/// the name has an index or `CUDA_VISIBLE_DEVICES` leaves only one.
+/// the name has an index. Ranks take the GPUs that `CUDA_VISIBLE_DEVICES` lists in turn.
 ///
 /// Each device that is passed over is logged with the reason; [`DeviceChoice::open`] returns
 /// those reasons. candle has no XPU backend, so Intel GPUs are never chosen.
@@ -14,7 +14,7 @@ use crate::{Error, Rank, Result};
 /// # Errors
 ///
 /// If `REKINDLE_DEVICE` is not a device name, or names one that does not work. A device asked for
-/// by name never falls back to another.
+/// by name never falls back to another, and neither does a rank whose machine has other GPUs.
 pub fn select_device() -> Result<Device> {
     Ok(DeviceChoice::from_env()?.open()?.device)
 }
@@ -83,6 +83,12 @@ impl DeviceChoice {
         for name in [Self::own_gpu()?, Self::Metal(0)] {
             match name.try_open() {
                 Ok(device) => return Ok(DeviceSelection { device, name, passed_over }),
+                // One rank on the CPU would hold back all the others.
+                Err(reason)
+                    if matches!(name, Self::Cuda(1..)) && Self::Cuda(0).try_open().is_ok() =>
+                {
+                    return Err(Error::NoOwnGpu { device: name, reason });
+                }
                 Err(reason) => {
                     // A build for a GPU that ends up on the CPU is rarely what anyone wanted.
                     if name.missing_feature().is_none() {
@@ -135,9 +141,9 @@ fn variable(name: &str) -> String {
     env::var_os(name).unwrap_or_default().to_string_lossy().into()
 }
 
-/// A scheduler that binds one GPU to each task shows it as the first.
+/// A scheduler that binds GPUs to each task numbers them from 0 for each.
 fn gpu_index(rank: Rank, visible: &str) -> usize {
-    if visible.is_empty() || visible.contains(',') { rank.local() } else { 0 }
+    if visible.is_empty() { rank.local() } else { rank.local() % visible.split(',').count() }
 }
 
 fn without_backtrace(error: candle_core::Error) -> String {
@@ -203,9 +209,12 @@ mod tests {
     }
 
     #[test]
-    fn a_rank_takes_its_own_gpu_unless_it_sees_only_one() {
+    fn a_rank_takes_its_own_gpu_among_those_that_it_sees() {
         let rank = Rank::new(2, 4).unwrap();
-        assert_eq!(["", "0,1,2,3", "6"].map(|visible| gpu_index(rank, visible)), [2, 2, 0]);
+        assert_eq!(
+            ["", "0,1,2,3", "6", "4,5"].map(|visible| gpu_index(rank, visible)),
+            [2, 2, 0, 0]
+        );
     }
 
     #[test]

@@ -31,6 +31,19 @@ pub enum Error {
         reason: String,
     },
 
+    /// The machine has a GPU that works, but the local rank's does not.
+    #[error(
+        "this rank's GPU, `{device}`, cannot be used: {reason}; start no more ranks on a machine \
+         than it has GPUs, or name a device in REKINDLE_DEVICE"
+    )]
+    #[non_exhaustive]
+    NoOwnGpu {
+        /// The local rank's GPU.
+        device: DeviceChoice,
+        /// What stood in the way.
+        reason: String,
+    },
+
     /// `CC` is set, but does not name a program.
     #[error("CC is `{cc}`, but `{program}` is not a program on PATH; correct CC or unset it")]
     #[non_exhaustive]

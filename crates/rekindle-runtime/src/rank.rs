@@ -118,15 +118,24 @@ impl Rank {
             // `RANK` alone may well mean something else.
             let Some(size) = number(launcher.world_size)? else { continue };
             let own = number(launcher.index)?;
-            // torchrun sets this, and any launcher may have started torchrun.
-            let may_be_outer = launcher.is_scheduler || variable("GROUP_RANK").is_some();
-            let agrees = Claim::agree(world_size, Some(size)).and(Claim::agree(index, own));
+            let own_local = launcher.local.map_or(Ok(None), number)?;
+            let sizes_agree = Claim::agree(world_size, Some(size));
+            // torchrun sets `GROUP_RANK`, and any launcher may have started it. Without that, `RANK`
+            // is a script's own, perhaps exported once for all of a scheduler's tasks.
+            let is_by_hand =
+                index.is_some_and(|index: Claim| index.name == "RANK") && sizes_agree.is_ok();
+            let may_be_outer =
+                variable("GROUP_RANK").is_some() || (launcher.is_scheduler && !is_by_hand);
+            let agrees = sizes_agree.and(Claim::agree(index, own));
             if may_be_outer && index.is_some() && agrees.is_err() {
                 continue;
             }
             agrees?;
-            (index, world_size) = (index.or(own), world_size.or(Some(size)));
-            local = local.or(launcher.local.map_or(Ok(None), number)?);
+            if !may_be_outer {
+                Claim::agree(local, own_local)?;
+            }
+            (index, world_size, local) =
+                (index.or(own), world_size.or(Some(size)), local.or(own_local));
         }
         let Some(size) = world_size.filter(|size| size.value != 1 || index.is_some()) else {
             return Ok(Self::SOLO);
@@ -219,6 +228,8 @@ mod tests {
                 "RANK is 0, but OMPI_COMM_WORLD_RANK is 5",
             ),
             (&format!("{SRUN} WORLD_SIZE=4"), "WORLD_SIZE is 4, but SLURM_STEP_NUM_TASKS is 8"),
+            (&format!("{SRUN} RANK=0 WORLD_SIZE=8"), "RANK is 0, but SLURM_PROCID is 5"),
+            (&format!("{OPEN_MPI} WORLD_SIZE=8 LOCAL_RANK=0"), "LOCAL_RANK is 0, but OMPI_"),
             ("RANK=4 WORLD_SIZE=4", "RANK is 4, but WORLD_SIZE is 4"),
             ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=2", "LOCAL_RANK is 2, but"),
             ("WORLD_SIZE=4", "no variable gives the rank"),

@@ -21,17 +21,3 @@ pub enum Placement {
         total: usize,
     },
 }
-
-impl Placement {
-    /// The dimensions of the whole, for a rank whose tensor has these.
-    #[doc(hidden)]
-    pub fn whole(self, dims: &[usize]) -> Vec<usize> {
-        let mut whole = dims.to_vec();
-        if let Self::Sliced { dim, total, .. } = self
-            && let Some(len) = whole.get_mut(dim)
-        {
-            *len = total;
-        }
-        whole
-    }
-}

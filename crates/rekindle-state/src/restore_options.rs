@@ -29,7 +29,7 @@ impl RestoreOptions {
 
     /// Restores what both sides have, and reports the rest. What both sides have must still agree
     /// in shape and dtype.
-    pub fn partial(mut self) -> Self {
+    pub fn allow_partial(mut self) -> Self {
         self.partial = true;
         self
     }

@@ -53,9 +53,6 @@ fn read_zip(file: &File) -> Result<Content> {
         let mut bytes = vec![0; entry.size as usize];
         entry.read(0, &mut bytes).map(|()| bytes)
     };
-    if entries.contains_key("constants.pkl") {
-        return Err(file.unsupported("is a TorchScript program; save its `state_dict()`"));
-    }
     if entries
         .get("byteorder")
         .map(|entry| read(entry))
@@ -86,6 +83,12 @@ fn list_zip(file: &File) -> Result<(HashMap<String, Arc<Storage>>, bool)> {
     };
     let mut zip = ZipArchive::new(BufReader::new(file.cursor())).map_err(failed)?;
     let mut listed = Vec::new();
+    let is_of_a_program = |name: &[u8]| name.ends_with(b"/constants.pkl");
+    if (0..zip.len())
+        .any(|index| zip.by_index_raw(index).is_ok_and(|entry| is_of_a_program(entry.name_raw())))
+    {
+        return Err(file.unsupported("is a TorchScript program; save its `state_dict()`"));
+    }
     for index in 0..zip.len() {
         let entry = zip.by_index_raw(index).map_err(failed)?;
         if entry.compression() != CompressionMethod::Stored || entry.encrypted() {

@@ -45,6 +45,10 @@ impl Item {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
 
+    pub fn class(&self) -> Option<&str> {
+        if let Self::Object(class) = self { Some(class) } else { None }
+    }
+
     /// How it is written as a dict's key.
     pub fn key(&self) -> Text {
         match self {

@@ -24,6 +24,16 @@ const HUGGING_FACE_WEIGHTS: [&str; 4] = [
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ];
+/// As transformers' `Trainer` and accelerate name them.
+const BESIDE_THE_WEIGHTS: [(&str, &str); 6] = [
+    ("optimizer", "optimizer.pt"),
+    ("optimizer_bin", "optimizer.bin"),
+    ("scheduler", "scheduler.pt"),
+    ("scheduler_bin", "scheduler.bin"),
+    ("rng_state", "rng_state.pth"),
+    ("rng_state", "random_states_0.pkl"),
+];
+const TRAINER_STATE: &str = "trainer_state.json";
 const MAX_JSON_SIZE: usize = 64 << 20;
 
 /// `file` is `None` if the folder itself was named.
@@ -48,19 +58,16 @@ pub fn read(folder: &Folder, file: Option<&str>, weights_only: bool) -> Result<C
     };
     let Content { root, has_checksums } = read_file(folder, weights)?;
     let mut parts = vec![("model".into(), root)];
-    // transformers' `Trainer` leaves these beside the weights.
-    for (key, name) in [
-        ("optimizer", "optimizer.pt"),
-        ("scheduler", "scheduler.pt"),
-        ("rng_state", "rng_state.pth"),
-    ] {
-        if names.contains(name) {
-            let is_read = !weights_only && key != "rng_state";
-            parts.push((
-                key.into(),
-                if is_read { read_file(folder, name)?.root } else { Item::Object(name.into()) },
-            ));
-        }
+    for (key, name) in BESIDE_THE_WEIGHTS.into_iter().filter(|(_, name)| names.contains(*name)) {
+        let is_read = !weights_only && key != "rng_state";
+        parts.push((
+            key.into(),
+            if is_read { read_file(folder, name)?.root } else { Item::Object(name.into()) },
+        ));
+    }
+    if names.contains(TRAINER_STATE) && !weights_only {
+        parts
+            .extend(read_trainer_step(folder)?.map(|step| ("global_step".into(), Item::Int(step))));
     }
     Ok(Content { root: Item::Dict(parts), has_checksums })
 }
@@ -72,6 +79,14 @@ fn read_file(folder: &Folder, name: &str) -> Result<Content> {
         _ if name.ends_with(INDEX_SUFFIX) => read_shards(folder, &file),
         _ => archive::read(&file),
     }
+}
+
+/// The file is not quite JSON once a loss has been NaN, so only this line is read.
+fn read_trainer_step(folder: &Folder) -> Result<Option<i64>> {
+    let bytes = File::open(folder, TRAINER_STATE)?.read(0, MAX_JSON_SIZE)?;
+    let text = String::from_utf8_lossy(&bytes);
+    let after = text.split_once("\"global_step\":").map(|(_, after)| after);
+    Ok(after.and_then(|after| after.split([',', '}']).next()?.trim().parse().ok()))
 }
 
 fn read_syvain(folder: &Folder, file: &File) -> Result<Content> {

@@ -36,7 +36,7 @@ impl<'a> Parts<'a> {
             &mut self.others
         } else if item.get("param_groups").is_some() && item.get("state").is_some() {
             &mut self.optimizers
-        } else if item.get("last_epoch").is_some() {
+        } else if is_scheduler(item) {
             &mut self.schedulers
         } else if is_state_dict(item) {
             &mut self.weights
@@ -61,18 +61,27 @@ impl<'a> Parts<'a> {
         let is_usual = |part: &&Part| USUAL_KEYS.contains(&part.key());
         let usual =
             Vec::from_iter(self.weights.iter().filter(is_usual).map(|part| part.path.clone()));
+        // Any other dict of tensors, such as a moving average, must not stand in for such a model.
+        let mut models = self.others.iter().filter(is_usual).map(|part| part.item).chain([root]);
+        if let Some(class) =
+            models.find_map(Item::class).filter(|_| key.is_none() && usual.is_empty())
+        {
+            let others = some_of(self.weights.iter().map(|part| &part.path));
+            let or = if self.weights.is_empty() {
+                String::new()
+            } else {
+                format!(", or take {others} with `--weights-key`")
+            };
+            return Err(undecided(format_args!(
+                "the source holds a whole {class:?}, which only Python can rebuild; save its `state_dict()`{or}"
+            )));
+        }
         let key = key.or(if let [only] = &usual[..] { Some(only) } else { None });
         take(&mut self.weights, key, "weights")?.ok_or_else(|| {
-            let models = self.others.iter().filter(|part| is_usual(part)).map(|part| part.item);
-            undecided(match models.chain([root]).find(|item| matches!(item, Item::Object(_))) {
-                Some(Item::Object(class)) => format!(
-                    "the source holds a whole {class:?}, which only Python can rebuild; save its `state_dict()`"
-                ),
-                _ => format!(
-                    "the source holds no dict of tensors, but [{}]; save the model's `state_dict()`",
-                    some_of(self.others.iter().chain(&self.optimizers).map(|part| &part.path))
-                ),
-            })
+            undecided(format_args!(
+                "the source holds no dict of tensors, but [{}]; save the model's `state_dict()`",
+                some_of(self.others.iter().chain(&self.optimizers).map(|part| &part.path))
+            ))
         })
     }
 
@@ -115,11 +124,17 @@ fn is_state_dict(item: &Item) -> bool {
     let entries = item.entries().iter().filter(|(key, _)| !key.ends_with("_extra_state"));
     let (tensors, rest): (Vec<_>, Vec<_>) =
         entries.map(|(_, item)| item).partition(|item| item.is_tensor());
-    tensors.len() > rest.len() && !rest.into_iter().any(Item::holds_tensors)
+    let holds_a_model = USUAL_KEYS.iter().any(|key| item.get(key).and_then(Item::class).is_some());
+    tensors.len() > rest.len() && !holds_a_model && !rest.into_iter().any(Item::holds_tensors)
+}
+
+/// A `ChainedScheduler` has no position of its own.
+fn is_scheduler(item: &Item) -> bool {
+    item.get("last_epoch").or(item.get("_schedulers")).is_some()
 }
 
 fn holds_parts(item: &Item) -> bool {
-    let is_part = |item: &Item| item.get("last_epoch").or(item.get("param_groups")).is_some();
+    let is_part = |item: &Item| is_scheduler(item) || item.get("param_groups").is_some();
     let children = item.items().iter().chain(item.entries().iter().map(|(_, item)| item));
     children
         .into_iter()

@@ -19,7 +19,7 @@ const EXTRAS_BUDGET: usize = 1 << 20;
 pub fn add_loop(
     root: &Item,
     optimizer: Option<&Optimizer>,
-    schedulers: &[Part],
+    parts: &mut Parts,
     foreign: &mut Foreign,
 ) -> Result<u64> {
     let mut sources = Vec::new();
@@ -27,7 +27,7 @@ pub fn add_loop(
         sources.push((syvain(root).unwrap_or(root).count_at(key)?, key));
     }
     sources.push((optimizer.map_or(Ok(None), Optimizer::steps)?, "the optimizer's count"));
-    if let [scheduler] = schedulers {
+    if let [scheduler] = &parts.schedulers[..] {
         sources.push((scheduler.item.count_at("last_epoch")?, "the scheduler's last_epoch"));
     }
     let Some((step, source)) = sources.into_iter().find_map(|(step, source)| Some((step?, source)))
@@ -37,6 +37,7 @@ pub fn add_loop(
             .extend(optimizer.map(|_| "the source records no step, so this is step 0".into()));
         return Ok(0);
     };
+    parts.others.retain(|part| part.path != source);
     foreign.set_step(step);
     foreign.carried.push(format!("the step: {step}, from {source}"));
     let position = json!({ "step": step, "batches": step, "pending_batches": 0, "loss": null, "gradient_norm": null });

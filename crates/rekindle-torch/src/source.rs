@@ -78,8 +78,7 @@ impl Source {
             let names = self.parameter_names.as_deref();
             let optimizer =
                 optimizer.map(|part| Optimizer::read(part.item, &weights, names)).transpose()?;
-            let step =
-                progress::add_loop(root, optimizer.as_ref(), &parts.schedulers, &mut foreign)?;
+            let step = progress::add_loop(root, optimizer.as_ref(), &mut parts, &mut foreign)?;
             if let Some(optimizer) = optimizer {
                 optimizer.add_to(&mut foreign, step)?;
                 trained = Some(optimizer.parameters());

@@ -1,7 +1,9 @@
 use std::fmt;
 
 use candle_core::Tensor;
-use rekindle_state::{Integrity, MODEL, Restored, Rng, Role, Settings, State, Stateful};
+use rekindle_state::{
+    Integrity, MODEL, Restored, Rng, Role, Settings, State, Stateful, raw::whole_dims,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -93,7 +95,7 @@ impl<O: Optimizer> TrainingState<O> {
         Self { config: Some(Box::new(Settings(config.clone()))), ..self }
     }
 
-    /// Clips the gradients before each update.
+    /// Clips the gradients before each update. With [sliced](Params::place) parameters, a step fails.
     #[must_use]
     pub fn with_clipping(mut self, clipping: Clipping) -> Self {
         self.progress.settings.clipping = Some(clipping);
@@ -131,12 +133,12 @@ impl<O: Optimizer> TrainingState<O> {
             "one number; take its mean",
         )?;
         let gradients = Gradients::of(loss, &self.params)?;
-        self.step_with(gradients, to_f64(loss)?)
+        self.apply_gradients(gradients, to_f64(loss)?)
     }
 
     /// The second half of [`backward_step`](Self::backward_step), for gradients that you have
     /// changed: for instance averaged over several processes.
-    pub fn step_with(&mut self, mut gradients: Gradients, loss: f64) -> Result<()> {
+    pub fn apply_gradients(&mut self, mut gradients: Gradients, loss: f64) -> Result<()> {
         self.integrity.check()?;
         let LoopSettings { accumulation, clipping } = self.progress.settings;
         require(accumulation > 0, "accumulation", accumulation, "1 or more")?;
@@ -148,7 +150,8 @@ impl<O: Optimizer> TrainingState<O> {
             if next.pending_batches > 1 {
                 gradients.scale(1. / next.pending_batches as f64)?;
             }
-            next.gradient_norm = clipping.map(|clipping| gradients.clip(clipping)).transpose()?;
+            next.gradient_norm =
+                clipping.map(|bound| self.clip(&mut gradients, bound)).transpose()?;
             let rates =
                 self.scheduler.as_deref().map_or(Rates::CONSTANT, |s| Rates::at(s, next.step));
             self.optimizer.check(&gradients, rates)?;
@@ -157,6 +160,18 @@ impl<O: Optimizer> TrainingState<O> {
         }
         (self.progress.position, self.progress.pending) = (next, gradients);
         Ok(self.rng.reseed_device(self.params.device(), next.batches)?)
+    }
+
+    fn clip(&self, gradients: &mut Gradients, clipping: Clipping) -> Result<f64> {
+        for (name, parameter, _) in gradients.iter() {
+            if whole_dims(self.params.placement(name), parameter.dims()) != parameter.dims() {
+                return Err(invalid(format_args!(
+                    "cannot clip: this rank has only a slice of `{name}`, and so only part of the \
+                     norm; leave out `with_clipping`, and scale the gradients by the norm over all ranks"
+                )));
+            }
+        }
+        gradients.clip(clipping)
     }
 
     /// Tells the scheduler a metric, as [`Plateau`](crate::Plateau) needs.

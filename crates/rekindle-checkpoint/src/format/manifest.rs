@@ -40,7 +40,7 @@ pub struct Manifest {
     pub origin: Option<Origin>,
     pub versions: BTreeMap<String, String>,
     #[serde(default = "one", skip_serializing_if = "is_one")]
-    pub ranks: usize,
+    pub world_size: usize,
     pub chunk_size: usize,
     #[serde(serialize_with = "one_line_each")]
     pub files: BTreeMap<String, File>,
@@ -57,7 +57,7 @@ pub struct Curriculum {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Change {
-    pub setting: String,
+    pub name: String,
     pub from: String,
     pub to: String,
 }
@@ -178,7 +178,7 @@ impl Manifest {
         if self.id != id {
             return Err(format!("it belongs to {}", self.id));
         }
-        if self.ranks == 0 {
+        if self.world_size == 0 {
             return Err("it has no ranks".into());
         }
         if !(8..=MAX_CHUNK_SIZE).contains(&self.chunk_size) || !self.chunk_size.is_multiple_of(8) {

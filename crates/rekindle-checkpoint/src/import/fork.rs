@@ -21,7 +21,7 @@ impl Checkpoint {
         if weights_only {
             self.component(MODEL)?;
         } else {
-            (fork.capture.step, fork.capture.ranks) = (manifest.step, manifest.ranks);
+            (fork.capture.step, fork.capture.world_size) = (manifest.step, manifest.world_size);
             fork.about.curriculum = manifest.curriculum;
             (fork.label, fork.metrics) = (manifest.label.clone(), manifest.metrics.clone());
         }

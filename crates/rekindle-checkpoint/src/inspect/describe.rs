@@ -22,7 +22,7 @@ pub struct Description {
     pub run_id: String,
     /// How many ranks saved it. What is private to a rank after the first is in components named
     /// like `rng@3`.
-    pub ranks: usize,
+    pub world_size: usize,
     /// The releases of candle and rekindle that saved it.
     pub versions: BTreeMap<String, String>,
     /// The settings that were changed since the checkpoint that its run resumed from.
@@ -38,7 +38,7 @@ pub struct Description {
 #[non_exhaustive]
 pub struct SettingChange {
     /// Such as `optimizer.lr`.
-    pub setting: String,
+    pub name: String,
     /// What it was.
     pub from: String,
     /// What it became.
@@ -96,10 +96,10 @@ impl Checkpoint {
             info: self.info().clone(),
             experiment: manifest.experiment.clone(),
             run_id: manifest.run_id.clone(),
-            ranks: manifest.ranks,
+            world_size: manifest.world_size,
             versions: manifest.versions.clone(),
             changed: changed
-                .map(|c| SettingChange { setting: c.setting, from: c.from, to: c.to })
+                .map(|c| SettingChange { name: c.name, from: c.from, to: c.to })
                 .collect(),
             origin: manifest.origin.clone().map(|origin| Origin {
                 source: origin.source,

@@ -24,10 +24,12 @@ pub struct Diff {
 pub struct ValueDiff {
     /// Such as `optimizer.lr` or `sampler.offset`.
     pub name: String,
-    /// What the first checkpoint has.
-    pub a: String,
-    /// What the second has.
-    pub b: String,
+    /// What the first checkpoint has, if anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub a: Option<serde_json::Value>,
+    /// What the second has, if anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub b: Option<serde_json::Value>,
 }
 
 /// A tensor that differs.
@@ -109,12 +111,13 @@ impl Diff {
             [|c| c.kind.clone().map(Json::from), |c| c.settings.clone(), |c| c.value.clone()];
         for part in parts {
             let [a, b] = components.map(|component| component.and_then(part).map(canonical));
-            compare(name, a.as_ref(), b.as_ref(), &mut |_, found| {
-                self.values.extend(found.map(|d| ValueDiff {
-                    name: d.name,
-                    a: d.stored,
-                    b: d.live,
-                }));
+            compare(name, [a.as_ref(), b.as_ref()], &mut |name, sides| {
+                let differ = |[a, b]: [Option<&Json>; 2]| ValueDiff {
+                    name: name.into(),
+                    a: a.cloned(),
+                    b: b.cloned(),
+                };
+                self.values.extend(sides.map(differ));
             });
         }
     }

@@ -92,6 +92,14 @@ impl Checkpoint {
                 "cannot export as {name}; give f16, bf16, f32 or f64"
             )));
         }
+        if out.is_dir() || out.to_string_lossy().ends_with(std::path::is_separator) {
+            let file = out.join("model.safetensors");
+            return Err(Error::invalid(format_args!(
+                "{} is a folder; name a file, such as {}",
+                out.display(),
+                file.display()
+            )));
+        }
         let tensors = &self.component(component)?.tensors;
         if tensors.is_empty() {
             let message = format_args!("component {component:?} has no tensors; export another");

@@ -34,7 +34,7 @@ pub struct Verification {
 #[non_exhaustive]
 pub struct Damage {
     /// The id of the checkpoint that needs it, or `None` if it is part of the log.
-    pub checkpoint: Option<String>,
+    pub checkpoint_id: Option<String>,
     /// Which file it is, and what is wrong.
     pub message: String,
 }
@@ -45,7 +45,7 @@ impl Damage {
         if !matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Incomplete) {
             return Err(error);
         }
-        Ok(Self { checkpoint: checkpoint.map(|id| id.to_string()), message: error.to_string() })
+        Ok(Self { checkpoint_id: checkpoint.map(|id| id.to_string()), message: error.to_string() })
     }
 }
 

@@ -43,7 +43,7 @@ pub enum Duty {
 pub struct Member {
     pub storage: Storage,
     pub rank: Rank,
-    pub deadline: Duration,
+    pub timeout: Duration,
     pub is_abandoned: Arc<AtomicBool>,
     pub duty: Duty,
     /// The checkpoint that the state was last restored from or saved as.
@@ -88,18 +88,24 @@ impl Member {
         self.head = None;
         let head = match &mut self.duty {
             Duty::Lead(writer) => {
-                let parts = collect(&mailbox, receipt, self.rank.world_size(), self.deadline);
+                let parts =
+                    collect(&mailbox, writer, receipt, self.rank.world_size(), self.timeout);
                 let outcome = writer.conclude(id, parts.and_then(merge), options);
                 let outcome = outcome
                     .map(|_| writer.history().head().expect("it was just committed").clone());
-                let told: Outcome = outcome.clone().map_err(|error| Failure::from(&error));
-                if let Err(error) = mailbox.post(0, &told).and_then(|()| mailbox.tidy()) {
-                    tracing::warn!("after telling the ranks the outcome of {id}: {error}");
+                // The others are waiting, and a sweep can be slow.
+                announce(
+                    &mailbox,
+                    &outcome.clone().map_err(|error| Failure::from(&error)),
+                    self.timeout,
+                );
+                if outcome.is_ok() {
+                    writer.sweep();
                 }
                 outcome?
             }
             Duty::Follow(policy) => {
-                let head = report(&mailbox, self.rank.index(), &receipt, self.deadline)?;
+                let head = report(&mailbox, self.rank.index(), &receipt, self.timeout)?;
                 policy
                     .on_commit
                     .iter_mut()
@@ -117,7 +123,7 @@ impl Member {
             return Ok(false);
         };
         let manifest = Stored::open(&self.storage, head)?.manifest;
-        Ok(manifest.ranks == self.rank.world_size()
+        Ok(manifest.world_size == self.rank.world_size()
             && capture.is_stored_in(&manifest.seen_by(self.rank.index()))?)
     }
 
@@ -135,13 +141,24 @@ impl Member {
 
 /// Waits for every rank's receipt, also after a failure: the attempt is then deleted, and nobody
 /// must still be writing to it.
-fn collect(mailbox: &Mailbox, own: Receipt, ranks: usize, deadline: Duration) -> Result<Vec<Part>> {
+fn collect(
+    mailbox: &Mailbox,
+    writer: &mut Writer,
+    own: Receipt,
+    ranks: usize,
+    timeout: Duration,
+) -> Result<Vec<Part>> {
     let (is_late, mut silent, mut trouble) =
-        (mailbox.opened.elapsed() > deadline, Vec::from_iter(1..ranks), None);
-    mailbox.poll(deadline, || {
+        (mailbox.opened.elapsed() > timeout, Vec::from_iter(1..ranks), None);
+    let waited = mailbox.poll(timeout, || {
         trouble = mailbox.silent(1..ranks).map(|now| silent = now).err();
-        silent.is_empty().then_some(())
+        if silent.is_empty() {
+            return Some(Ok(()));
+        }
+        // A newer job sweeps receipts away, so they would never all be in.
+        writer.check_fence().err().filter(|error| error.kind() == ErrorKind::Fenced).map(Err)
     });
+    waited.transpose()?;
     silent.splice(..0, is_late.then_some(0));
     if !silent.is_empty() {
         return Err(trouble.unwrap_or_else(|| late(&silent, mailbox)));
@@ -154,16 +171,28 @@ fn collect(mailbox: &Mailbox, own: Receipt, ranks: usize, deadline: Duration) ->
     receipts.map(|(rank, receipt)| receipt.map_err(|failure| failure.on_rank(rank))).collect()
 }
 
+/// Leaves the outcome, trying for as long as the others look for it.
+fn announce(mailbox: &Mailbox, outcome: &Outcome, timeout: Duration) {
+    let mut posted = Ok(());
+    mailbox.poll(timeout.saturating_mul(2), || {
+        posted = mailbox.post(0, outcome);
+        posted.is_ok().then_some(())
+    });
+    if let Err(error) = posted.and_then(|()| mailbox.tidy()) {
+        tracing::warn!("while telling the ranks the outcome of {}: {error}", mailbox.id);
+    }
+}
+
 /// Hands in a receipt, and waits for the outcome.
 fn report(
     mailbox: &Mailbox,
     rank: usize,
     receipt: &Receipt,
-    deadline: Duration,
+    timeout: Duration,
 ) -> Result<Arc<Entry>> {
     let (mut is_posted, mut trouble) = (false, None);
-    // Rank 0 waits for one deadline, and then still has to commit.
-    let outcome = mailbox.poll(deadline.saturating_mul(2), || {
+    // Rank 0 waits for one timeout, and then still has to commit.
+    let outcome = mailbox.poll(timeout.saturating_mul(2), || {
         let posted = if is_posted { Ok(()) } else { mailbox.post(rank, receipt) };
         is_posted = posted.is_ok();
         let outcome = mailbox.read::<Outcome>(0);
@@ -186,7 +215,7 @@ fn late(ranks: &[usize], mailbox: &Mailbox) -> Error {
     let (names, step, waited) = (names.join(", "), mailbox.id.step, mailbox.opened.elapsed());
     let message = format_args!(
         "step {step} was not committed: after {waited:.0?}, the share of {names} was not written in \
-         time; end this job and start it again, with a longer deadline if the store is only slow"
+         time; end this job and start it again, with a longer timeout if the store is only slow"
     );
     Error::new(ErrorKind::RankLost, message)
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use rekindle_state::{
     Placement,
-    raw::{Cut, canonical},
+    raw::{Cut, canonical, whole_dims},
 };
 
 use super::part::{Held, Part};
@@ -82,7 +82,11 @@ fn join(name: &str, ranks: usize, mut holders: Vec<(usize, Held)>) -> Result<Ten
     }
     let cut = |held: &Held| Cut::of(held.placement, &held.tensor.shape);
     let layout = |held: &Held| {
-        (held.tensor.dtype, held.placement.whole(&held.tensor.shape), cut(held).map(|cut| cut.dim))
+        (
+            held.tensor.dtype,
+            whole_dims(held.placement, &held.tensor.shape),
+            cut(held).map(|cut| cut.dim),
+        )
     };
     let (_, shape, dim) = layout(&first);
     if let Some((rank, _)) = holders.iter().find(|(_, held)| layout(held) != layout(&first)) {

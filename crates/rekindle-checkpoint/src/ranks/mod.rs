@@ -24,7 +24,7 @@ type Transport<'a> =
 pub struct Ranks<'a> {
     rank: Rank,
     all_gather: Transport<'a>,
-    deadline: Duration,
+    timeout: Duration,
     /// Once this is set, the transport is left alone: it might wait for ever.
     lost: Option<Error>,
 }
@@ -45,13 +45,13 @@ impl<'a> Ranks<'a> {
         all_gather: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>, Box<dyn StdError + Send + Sync>> + 'a,
     ) -> Self {
         let all_gather = Box::new(all_gather);
-        Self { rank, all_gather, deadline: Duration::from_secs(30 * 60), lost: None }
+        Self { rank, all_gather, timeout: Duration::from_secs(30 * 60), lost: None }
     }
 
     /// How long a rank may take to write its share of a save; 30 minutes by default. After that,
     /// nothing is committed and every rank gets [`RankLost`](ErrorKind::RankLost).
-    pub fn deadline(self, deadline: Duration) -> Self {
-        Self { deadline, ..self }
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     /// Shares `own` with all ranks. If any has an error, all get that of the first.
@@ -157,7 +157,7 @@ impl fmt::Debug for Ranks<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Ranks")
             .field("rank", &self.rank)
-            .field("deadline", &self.deadline)
+            .field("timeout", &self.timeout)
             .finish_non_exhaustive()
     }
 }

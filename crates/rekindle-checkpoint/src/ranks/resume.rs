@@ -12,8 +12,9 @@ use crate::{
     fit::Fit,
     format::RANKS,
     load::Gate,
-    log::{Entry, Log},
+    log::{Entry, Log, Record},
     resume::Resume,
+    storage::Storage,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -37,7 +38,11 @@ pub fn join(
     resume.rank = ranks.rank;
     let live = ranks.all_succeed("describe", Live::of(state).map_err(Error::from))?;
     let claimed = (ranks.rank.index() == 0).then(|| claim(&mut resume, &live)).transpose();
-    let (mut log, fit) = ranks.all_succeed("claim", claimed)?.unzip();
+    let mark = |(log, _): &(Log, _)| (log.history().last.seq, log.history().last.nonce.clone());
+    let own_mark = claimed.as_ref().map(|claimed| claimed.as_ref().map(mark)).map_err(Error::clone);
+    let (seq, nonce) = ranks.hear_first("claim", own_mark)?;
+    ranks.all_succeed("find the claim", require_claim(&resume.storage, seq, &nonce))?;
+    let (mut log, fit) = claimed?.unzip();
     let mut chosen = Ok(fit.flatten());
     let (entry, report) = loop {
         let offer = chosen.as_ref().map_err(Error::clone).map(|fit| {
@@ -79,4 +84,15 @@ fn claim(resume: &mut Resume, live: &Live) -> Result<(Log, Option<Fit>)> {
     let claimed = crate::store::chase(|| resume.claim(live, &Gate::default()))?;
     let made = resume.storage.backend.make_directories(&[RANKS]);
     made.map(|()| claimed).map_err(|error| resume.storage.failed("create", RANKS, &error))
+}
+
+/// A path may be a disk of its own on each machine, which the first save would find only by its timeout.
+fn require_claim(storage: &Storage, seq: u64, nonce: &str) -> Result<()> {
+    if Record::read(storage, seq)?.is_some_and(|record| record.nonce == nonce) {
+        return Ok(());
+    }
+    Err(Error::invalid(format_args!(
+        "{storage} is not the store that rank 0 has claimed; give all ranks one bucket, or one \
+         directory on a file system that they share"
+    )))
 }

@@ -37,6 +37,8 @@ pub struct RankedRun<'a> {
     is_abandoned: Arc<AtomicBool>,
     due: Due,
     is_stopping: bool,
+    /// A commit that `is_due` has seen. `wait` returns it, or its answer would depend on timing.
+    unreported: Option<CheckpointInfo>,
     resumed: Option<Resumed>,
 }
 
@@ -66,12 +68,12 @@ impl<'a> RankedRun<'a> {
             }
             None => Duty::Follow(policy),
         };
-        let (rank, deadline, is_abandoned) =
-            (ranks.rank, ranks.deadline, Arc::<AtomicBool>::default());
+        let (rank, timeout, is_abandoned) =
+            (ranks.rank, ranks.timeout, Arc::<AtomicBool>::default());
         let member = Member {
             storage,
             rank,
-            deadline,
+            timeout,
             is_abandoned: is_abandoned.clone(),
             duty,
             head,
@@ -84,6 +86,7 @@ impl<'a> RankedRun<'a> {
             is_abandoned,
             due,
             is_stopping: false,
+            unreported: None,
             resumed,
         })
     }
@@ -114,7 +117,8 @@ impl<'a> RankedRun<'a> {
     /// save's failure, as soon as one rank knows of it.
     pub fn is_due(&mut self, state: &(impl Stateful + ?Sized)) -> Result<bool> {
         let earlier = self.background.wait().now_or_never().transpose();
-        let vote = earlier.and_then(|_| {
+        let vote = earlier.and_then(|saved| {
+            self.unreported = saved.flatten().or(self.unreported.take());
             let (step, is_stopping) = (state.current_step()?, self.due.is_stopping());
             Ok(Vote { step, is_due: self.due.at(step), is_stopping })
         });
@@ -162,7 +166,8 @@ impl<'a> RankedRun<'a> {
     /// Waits for the background save, if one is outstanding, and returns what it committed. It does
     /// not use the all-gather.
     pub fn wait(&mut self) -> Result<Option<CheckpointInfo>> {
-        let saved = pollster::block_on(self.background.wait());
+        let unreported = self.unreported.take();
+        let saved = pollster::block_on(self.background.wait()).map(|saved| saved.or(unreported));
         self.ranks.notice(saved).inspect_err(|_| self.due.failed())
     }
 

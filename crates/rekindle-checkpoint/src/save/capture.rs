@@ -9,7 +9,7 @@ use candle_core::{DType, Tensor};
 use memmap2::MmapMut;
 use rekindle_state::{
     Placement, Role, Stateful,
-    raw::{Cut, Live, canonical, memory},
+    raw::{Cut, Live, canonical, memory, whole_dims},
 };
 
 use super::finite::all_finite;
@@ -25,7 +25,7 @@ use crate::{
 pub struct Capture {
     pub step: u64,
     /// More than one only for a fork, which copies what several ranks have saved.
-    pub ranks: usize,
+    pub world_size: usize,
     /// Without their tensors.
     pub components: BTreeMap<String, manifest::Component>,
     pub names: Vec<Name>,
@@ -128,7 +128,7 @@ impl Capture {
         }
         Ok(Self {
             step: live.step.unwrap_or(0),
-            ranks: 1,
+            world_size: 1,
             components,
             names,
             blobs,
@@ -182,8 +182,9 @@ impl Capture {
         }
         let Name { component, tensor, .. } = &self.names[blob.name];
         let message = format_args!(
-            "step {} was not saved: `{component}:{tensor}` holds a NaN or an infinity, so training \
-             has diverged; resume from the last checkpoint, or set `allow_non_finite` to save it",
+            "step {} was not saved: `{component}:{tensor}` holds a NaN or an infinity; if training \
+             has diverged, go on from an earlier checkpoint; if it is meant to, as in a mask, declare \
+             it a buffer, or pass `allow_non_finite` (`--allow-non-finite`)",
             self.step
         );
         Err(Error::new(ErrorKind::NonFinite, message))
@@ -218,7 +219,7 @@ impl Capture {
         scratch: &mut Vec<u8>,
     ) -> Result<bool> {
         let blob = &self.blobs[name.blob];
-        if (blob.dtype, &name.placement.whole(&blob.shape)) != (stored.dtype, &stored.shape) {
+        if (blob.dtype, &whole_dims(name.placement, &blob.shape)) != (stored.dtype, &stored.shape) {
             return Ok(false);
         }
         let start =

@@ -14,7 +14,7 @@ use std::{
 
 pub use capture::{Blob, Capture, Loader, Name, Source};
 pub use finite::all_finite;
-use rekindle_state::{Placement, Role};
+use rekindle_state::{Placement, Role, raw::whole_dims};
 pub use reuse::Reusable;
 
 use crate::{
@@ -51,21 +51,21 @@ impl Rules<'_> {
 
 /// The part of a manifest that says what is stored, and where.
 pub struct Contents {
-    pub ranks: usize,
+    pub world_size: usize,
     pub files: BTreeMap<String, File>,
     pub components: BTreeMap<String, Component>,
 }
 
 impl Contents {
     pub fn new(
-        ranks: usize,
+        world_size: usize,
         files: BTreeMap<String, File>,
         mut components: BTreeMap<String, Component>,
     ) -> Self {
-        if ranks <= 1 {
+        if world_size <= 1 {
             private::unmark(&mut components);
         }
-        Self { ranks: ranks.max(1), files, components }
+        Self { world_size: world_size.max(1), files, components }
     }
 }
 
@@ -84,7 +84,7 @@ struct Shard {
 pub fn write_all(storage: &Storage, id: Id, capture: &Capture, rules: Rules) -> Result<Contents> {
     let is_part = |name: &&Name| {
         let shape = &capture.blobs[name.blob].shape;
-        name.placement.whole(shape) != *shape
+        whole_dims(name.placement, shape) != *shape
     };
     if let Some(Name { component, tensor, .. }) = capture.names.iter().find(is_part) {
         return Err(Error::invalid(format_args!(
@@ -107,7 +107,7 @@ pub fn write_all(storage: &Storage, id: Id, capture: &Capture, rules: Rules) -> 
             .tensors
             .insert(name.tensor.clone(), tensor);
     }
-    Ok(Contents::new(capture.ranks, files, components))
+    Ok(Contents::new(capture.world_size, files, components))
 }
 
 /// Writes these blobs into the shards of attempt `id`. They are durable once their directory is.

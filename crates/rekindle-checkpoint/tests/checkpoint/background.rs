@@ -126,7 +126,7 @@ fn blocking_calls_work_inside_a_tokio_runtime_and_async_ones_can_be_spawned() ->
             assert_eq!(model.whole_step(), 1);
             run.save_async(model.go_to(2), &SaveOptions::new()).await?;
             assert!(run.finish_async(&model).await?.is_none());
-            let (head, mut restored) = (store.latest_async().await?.unwrap(), Model::blank());
+            let (head, mut restored) = (store.head_async().await?.unwrap(), Model::blank());
             head.restore_async(&mut restored, &RestoreOptions::new()).await?;
             anyhow::Ok(restored.whole_step())
         });
@@ -140,7 +140,7 @@ fn a_restore_that_is_timed_out_leaves_the_mark_and_writes_nothing_later() -> Res
     let (client, mut model) = (Flaky::default(), Model::blank());
     save_steps(&client.store(), [1]);
     let (head, integrity, options) =
-        (client.store().latest()?.unwrap(), model.integrity.clone(), RestoreOptions::new());
+        (client.store().head()?.unwrap(), model.integrity.clone(), RestoreOptions::new());
     let (gate, arrivals) = stall(&client, |_| true);
     let mut restore = Box::pin(head.restore_async(&mut model, &options));
     // Only a poll starts the streaming, so with the gate shut around each, it starts stalled.

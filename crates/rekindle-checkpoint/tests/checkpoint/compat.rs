@@ -49,7 +49,7 @@ fn a_checkpoint_in_a_local_directory_comes_back_with_its_description() -> Result
 fn a_reused_label_overwrites_nothing() -> Result<()> {
     let (store, mut model) = (Store::memory(), Model::blank());
     save_model_checkpoint(&store, &describe("latest", 1), &Model::at(1))?;
-    let first = store.latest()?.unwrap();
+    let first = store.head()?.unwrap();
     save_model_checkpoint(&store, &describe("latest", 2), &Model::at(2))?;
     first.restore(&mut model)?;
     assert_eq!((model.whole_step(), head_step(&store)?), (1, Some(2)));

@@ -175,7 +175,7 @@ fn retention_deletes_what_no_kept_checkpoint_needs_and_nothing_else(place: &Plac
 fn a_reader_whose_checkpoint_is_dropped_is_told_so(place: &Place) -> Result<()> {
     let mut run = start(writer(&place.store).keep_last(1));
     run.save(&Model::at(1))?;
-    let slow = place.store.latest()?.unwrap();
+    let slow = place.store.head()?.unwrap();
     run.save(&Model::at(2))?;
     fails(slow.restore(&mut Model::blank()), ErrorKind::Expired, "dropped");
     Ok(())

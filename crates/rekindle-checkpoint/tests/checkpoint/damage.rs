@@ -110,7 +110,7 @@ fn a_predecessors_checkpoint_is_not_a_fresh_start() -> Result<()> {
     let directory = tempdir()?;
     fs::write(directory.path().join("checkpoint-manifest-v1.json"), "{}")?;
     let store = Store::open(&directory)?;
-    fails(store.latest(), ErrorKind::Unsupported, "rekindle import");
+    fails(store.head(), ErrorKind::Unsupported, "rekindle import");
     fails(writer(&store).resume(&mut Model::blank()), ErrorKind::Unsupported, "rekindle import");
     assert_eq!(files(&directory).len(), 1);
     Ok(())
@@ -175,7 +175,7 @@ fn a_manifest_that_makes_no_sense_is_refused_by_its_key() -> Result<()> {
             *manifest.pointer_mut(&pointer).unwrap() = value
         });
         reseal(&record_path(&directory, 2), |record| record["head"]["manifest"] = hash.into());
-        assert!(fails(store.latest(), kind, mention).to_string().contains(&key));
+        assert!(fails(store.head(), kind, mention).to_string().contains(&key));
     }
     Ok(())
 }
@@ -186,7 +186,7 @@ fn an_oversized_manifest_is_refused_unread() -> Result<()> {
     let store = Store::open(&directory)?;
     let key = format!("checkpoints/{}/manifest.json", save_steps(&store, [1])[0].id);
     fs::File::create(directory.path().join(key))?.set_len(1 << 40)?;
-    fails(store.latest(), ErrorKind::Corrupt, "over the limit");
+    fails(store.head(), ErrorKind::Corrupt, "over the limit");
     Ok(())
 }
 

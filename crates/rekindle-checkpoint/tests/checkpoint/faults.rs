@@ -122,7 +122,7 @@ fn a_missing_bucket_or_a_failing_listing_is_not_a_fresh_start() {
     ] {
         let client = Flaky::default();
         client.on_call(move |call| (call.op == Op::List).then_some(fault));
-        fails(client.store().latest(), ErrorKind::Unavailable, mention);
+        fails(client.store().head(), ErrorKind::Unavailable, mention);
         fails(writer(&client.store()).resume(&mut Model::blank()), ErrorKind::Unavailable, mention);
     }
 }
@@ -131,7 +131,7 @@ fn a_missing_bucket_or_a_failing_listing_is_not_a_fresh_start() {
 fn a_missing_directory_is_an_error_for_a_reader_and_is_made_by_a_writer() -> Result<()> {
     let parent = tempdir()?;
     let store = Store::open(parent.path().join("not/there"))?;
-    fails(store.latest(), ErrorKind::Unavailable, "not/there");
+    fails(store.head(), ErrorKind::Unavailable, "not/there");
     assert!(!parent.path().join("not").exists());
     save_steps(&store, [1]);
     assert_eq!(head_step(&store)?, Some(1));

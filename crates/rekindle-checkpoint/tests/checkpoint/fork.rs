@@ -10,13 +10,13 @@ fn a_fork_stands_alone_names_its_parent_and_does_not_fence_it() -> Result<()> {
     run.save(&Model::at(1))?;
     let second = run.save_with(&Model::at(2), &SaveOptions::new().label("warm"))?;
     let before = files(&directory);
-    let fork = parent.latest()?.unwrap().fork(&child, &ImportOptions::new().experiment("child"))?;
+    let fork = parent.head()?.unwrap().fork(&child, &ImportOptions::new().experiment("child"))?;
     assert!(files(&directory) == before);
     run.save(&Model::at(3))?;
     directory.close()?;
 
     assert_eq!((fork.checkpoint.step, fork.checkpoint.label.as_deref()), (2, Some("warm")));
-    assert_eq!(child.latest()?.unwrap().describe().origin.unwrap().parent, Some(second.id));
+    assert_eq!(child.head()?.unwrap().describe().origin.unwrap().parent, Some(second.id));
     let mut model = Model::blank();
     let mut more = Components::extending(&mut model).with("extra", Value(0));
     fails(Checkpointer::new(&child, "child").resume(&mut more), ErrorKind::Mismatch, "extra");

@@ -57,7 +57,7 @@ fn format_1_from_ranks_loads_whole_and_by_rank() -> Result<()> {
     let copy = copy_of(RANKS_FIXTURE)?;
     let store = Store::open(&copy)?;
     assert!(store.verify_all()?.damage.is_empty());
-    let whole = store.latest()?.unwrap().tensors("model", CPU)?;
+    let whole = store.head()?.unwrap().tensors("model", CPU)?;
     for (name, shape) in [("rows", &[2, 5][..]), ("columns", &[2, 7, 3]), ("copy", &[9])] {
         assert_eq!((whole[name].dims(), values(&whole[name])), (shape, values(&counting(shape))));
     }
@@ -83,7 +83,7 @@ fn format_1_loads_and_can_be_continued() -> Result<()> {
     );
 
     run.save(&state(3))?;
-    store.latest()?.unwrap().restore(&mut restored)?;
+    store.head()?.unwrap().restore(&mut restored)?;
     assert_eq!(fingerprint(&restored)?, fingerprint(&state(3))?);
     Ok(())
 }

@@ -87,8 +87,8 @@ fn diff_says_what_was_added_removed_reshaped_and_by_how_much_changed() -> Result
         (Vec::from_iter(diff.tensors.iter().map(row)), diff.equal_tensors),
         (expected.into(), 1)
     );
-    let values = Vec::from_iter(diff.values.iter().map(|v| [&*v.name, &*v.a, &*v.b]));
-    assert_eq!(values, [["optimizer.lr", "1", "2"]]);
+    let values = serde_json::json!([{ "name": "optimizer.lr", "a": 1, "b": 2 }]);
+    assert_eq!(serde_json::to_value(&diff.values)?, values);
     assert!(a.diff(&a)?.is_empty());
     assert_eq!(a.describe().components["model"].tensors["moved"].shape, [3]);
     Ok(())
@@ -106,6 +106,9 @@ fn an_export_loads_in_candle_whole_cast_or_in_shards() -> Result<()> {
     let found = ["a", "b", "ids"].map(|name| (loaded[name].dtype(), values(&loaded[name])));
     let cast = (DType::BF16, vec![1., 2., 3.]);
     assert_eq!(found, [cast.clone(), cast, (DType::I64, vec![7.])]);
+
+    let folder = checkpoint.export(directory.path().join("other/"), &ExportOptions::new());
+    fails(folder, ErrorKind::InvalidInput, "is a folder");
 
     let in_shards = ExportOptions::new().max_shard_size(20);
     fails(checkpoint.export(&out, &in_shards), ErrorKind::InvalidInput, "remove it");

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    sync::{Arc, Barrier, mpsc},
+    sync::{Arc, Barrier, Once, mpsc},
     thread,
     time::Duration,
 };
@@ -135,7 +135,7 @@ fn a_late_rank_is_named_and_its_job_can_never_join_a_newer_one() -> Result<()> {
             scope.spawn(|| {
                 job(3, |rank, ranks| {
                     let (own, released) = (client.other(), released.clone());
-                    let ranks = ranks.deadline(Duration::from_secs(1));
+                    let ranks = ranks.timeout(Duration::from_secs(1));
                     let mut run = writer(&own.store())
                         .resume_with_ranks(ranks, &mut state(rank, 1.))
                         .unwrap();
@@ -153,7 +153,7 @@ fn a_late_rank_is_named_and_its_job_can_never_join_a_newer_one() -> Result<()> {
             for saved in reports.iter().take(2) {
                 fails(saved, ErrorKind::RankLost, &format!("rank {late} "));
             }
-            assert!(client.store().latest().unwrap().is_none());
+            assert!(client.store().head().unwrap().is_none());
             // The same step again, while the old rank is still writing.
             let release = Mutex::new(Some(release));
             job(3, |rank, ranks| {
@@ -166,7 +166,7 @@ fn a_late_rank_is_named_and_its_job_can_never_join_a_newer_one() -> Result<()> {
         });
         assert_eq!(client.store().list()?.len(), 1);
         assert_eq!(
-            values(&client.store().latest()?.unwrap().tensors("model", CPU)?["rows"]),
+            values(&client.store().head()?.unwrap().tensors("model", CPU)?["rows"]),
             [2., 4., 6.]
         );
     }
@@ -262,6 +262,87 @@ fn damage_that_one_rank_finds_makes_all_fail_or_all_fall_back() -> Result<()> {
         assert_eq!((&resumed.checkpoint.id, &resumed.skipped[0].0.id), (&sound.id, &damaged.id));
         assert_eq!(live.values(), state(rank, 1.).values());
     });
-    assert_eq!(store.latest()?.unwrap().info().id, sound.id);
+    assert_eq!(store.head()?.unwrap().info().id, sound.id);
     Ok(())
+}
+
+#[test]
+fn ranks_on_different_stores_find_out_at_once() -> Result<()> {
+    let other = Store::memory();
+    for is_in_use in [false, true] {
+        let first = Store::memory();
+        if is_in_use {
+            save_steps(&other, [1]);
+        }
+        job(2, |rank, ranks| {
+            let resumed = writer([&first, &other][rank.index()])
+                .resume_with_ranks(ranks, &mut Model::blank());
+            fails(resumed, ErrorKind::InvalidInput, "not the store that rank 0 has claimed");
+        });
+    }
+    Ok(())
+}
+
+#[test]
+fn the_outcome_is_told_in_spite_of_a_failed_write_and_before_the_sweep() {
+    let (client, (told, is_told)) = (Flaky::default(), mpsc::channel());
+    let is_told = Arc::new(Mutex::new(is_told));
+    job(2, |rank, ranks| {
+        let own = client.other();
+        let mut run = writer(&own.store())
+            .keep_last(1)
+            .resume_with_ranks(ranks, &mut Model::blank())
+            .unwrap();
+        run.save(&Model::at(1)).unwrap();
+        if rank.index() == 0 {
+            let (is_told, refusals) = (is_told.clone(), Mutex::new(0..2));
+            own.on_call(move |call| {
+                if call.op == Op::Delete && call.key.ends_with("manifest.json") {
+                    is_told.lock().recv().unwrap();
+                }
+                let is_outcome = call.op == Op::Put && call.key.ends_with("_r0000.json");
+                (is_outcome && refusals.lock().next().is_some()).then_some(Fault::Denied)
+            });
+        }
+        assert_eq!(run.save(&Model::at(2)).unwrap().step, 2);
+        told.send(()).unwrap();
+    });
+}
+
+#[test]
+fn a_takeover_ends_the_wait_for_receipts() {
+    let (client, (release, released)) = (Flaky::default(), mpsc::channel::<()>());
+    let released = Arc::new(Mutex::new(released));
+    job(2, |rank, ranks| {
+        let own = client.other();
+        let mut run = join(&own.store(), ranks);
+        if rank.index() == 1 {
+            let (newer, released, once) = (client.store(), released.clone(), Once::new());
+            own.on_call(move |_| {
+                once.call_once(|| {
+                    save_steps(&newer, [9]);
+                    released.lock().recv().unwrap();
+                });
+                None
+            });
+        }
+        fails(run.save(&Model::at(1)), ErrorKind::Fenced, "took over");
+        release.send(()).unwrap();
+    });
+}
+
+#[test]
+fn wait_returns_the_commit_whether_or_not_is_due_saw_it_first() {
+    let (store, (committed, is_committed)) = (Store::memory(), mpsc::channel());
+    let checkpointer = writer(&store).on_commit(move |_| committed.send(()).unwrap());
+    let alone = Ranks::new(Rank::SOLO, |bytes| Ok(vec![bytes.to_vec()]));
+    let mut run = checkpointer.resume_with_ranks(alone, &mut Model::blank()).unwrap();
+    run.save_in_background(&Model::at(1), &SaveOptions::new()).unwrap();
+    is_committed.recv().unwrap();
+    for _ in 0..20 {
+        thread::sleep(Duration::from_millis(2));
+        run.is_due(&Model::at(1)).unwrap();
+    }
+    assert_eq!(run.wait().unwrap().map(|saved| saved.step), Some(1));
+    assert!(run.wait().unwrap().is_none());
 }

@@ -56,7 +56,7 @@ fn any_layout_restores_as_any_other_and_a_gap_or_an_overlap_is_refused() -> Resu
         }
         assert!(store.verify_all()?.damage.is_empty());
         assert_eq!(
-            values(&store.latest()?.unwrap().tensors("model", CPU)?["sliced"]),
+            values(&store.head()?.unwrap().tensors("model", CPU)?["sliced"]),
             values(&whole)
         );
         require_restored(
@@ -77,7 +77,7 @@ fn any_layout_restores_as_any_other_and_a_gap_or_an_overlap_is_refused() -> Resu
         for saved in save_on(&store, ranges.len(), |rank| state(dim, &ranges[rank.index()])) {
             fails(saved, ErrorKind::InvalidInput, cause);
         }
-        assert!(store.latest()?.is_none());
+        assert!(store.head()?.is_none());
     }
     Ok(())
 }
@@ -124,7 +124,7 @@ fn with_private_parts(rank: Rank) -> Components<'static> {
 fn private_state_comes_back_to_its_rank_or_is_reported() -> Result<()> {
     let (store, fork) = (Store::memory(), Store::memory());
     save_on(&store, 3, with_private_parts).into_iter().try_for_each(|saved| saved.map(drop))?;
-    store.latest()?.unwrap().fork(&fork, &ImportOptions::new())?;
+    store.head()?.unwrap().fork(&fork, &ImportOptions::new())?;
     for (store, world_size) in
         [(&store, 3), (&store, 1), (&store, 2), (&store, 5), (&fork, 3), (&fork, 5)]
     {
@@ -153,10 +153,10 @@ fn private_state_comes_back_to_its_rank_or_is_reported() -> Result<()> {
 fn readers_see_whole_tensors() -> Result<()> {
     let (store, directory) = (Store::memory(), tempdir()?);
     save_on(&store, 3, with_private_parts).into_iter().try_for_each(|saved| saved.map(drop))?;
-    let head = store.latest()?.unwrap();
+    let head = store.head()?.unwrap();
     let description = head.describe();
     assert_eq!(
-        (description.ranks, &description.components["model"].tensors["weight"].shape[..]),
+        (description.world_size, &description.components["model"].tensors["weight"].shape[..]),
         (3, &[3, 5][..])
     );
 
@@ -205,9 +205,12 @@ fn requests_and_the_manifest_grow_no_faster_than_the_slices() -> Result<()> {
         let (client, requests) = (Flaky::default(), Arc::new(AtomicUsize::new(0)));
         let counter = requests.clone();
         client.on_call(move |call| {
-            // How often a rank looks for the outcome goes by the clock, and not by the ranks.
-            let is_poll = call.key.contains("ranks")
-                && (call.op == Op::List || call.key.ends_with("r0000.json"));
+            // How often a rank looks for a message or a takeover goes by the clock, not by the ranks.
+            let is_poll = match call.op {
+                Op::List => call.key.contains("ranks"),
+                Op::Get => call.key.ends_with("r0000.json") || call.key.ends_with("00000002.json"),
+                _ => false,
+            };
             counter.fetch_add(usize::from(!is_poll), Ordering::Relaxed);
             None
         });
@@ -226,5 +229,43 @@ fn requests_and_the_manifest_grow_no_faster_than_the_slices() -> Result<()> {
     };
     let (few, many) = (cost(16)?, cost(256)?);
     assert!(many[0] <= 16 * few[0] && many[1] <= 16 * few[1], "{few:?} became {many:?}");
+    Ok(())
+}
+
+#[test]
+fn empty_slices_are_not_taken_for_tied_tensors() -> Result<()> {
+    let (store, nothing) = (Store::memory(), Tensor::zeros(0, DType::F32, CPU)?);
+    let other = (counting(&[2]) * 2.)?;
+    let mut whole = Placed::default().with_slice("a", &counting(&[2]), 0, 0..2).with_slice(
+        "b",
+        &other,
+        0,
+        0..2,
+    );
+    writer(&store).resume(&mut whole)?.save(&whole)?;
+    let empty = Placement::Sliced { dim: 0, start: 0, total: 2 };
+    let mut live = Placed(["a", "b"].map(|name| (name.into(), nothing.clone(), empty)).into());
+    assert_eq!(store.head()?.unwrap().restore(&mut live)?.applied.len(), 2);
+    Ok(())
+}
+
+#[test]
+fn private_state_that_no_live_component_takes_is_reported() -> Result<()> {
+    let store = Store::memory();
+    let state = |rank: Rank| {
+        let names = if rank.index() == 1 { &["queue"][..] } else { &[] };
+        let own = names.iter().fold(Placed::default(), |own, name| {
+            own.with(name, &counting(&[2]), Placement::Private)
+        });
+        Components::new()
+            .with("model", own.with("weight", &counting(&[2]), Placement::Replicated))
+            .with_private("cursor", Value(0))
+    };
+    save_on(&store, 2, state).into_iter().try_for_each(|saved| saved.map(drop))?;
+    let mut model = Placed::default().with("weight", &counting(&[2]), Placement::Replicated);
+    let mut reassigned =
+        |options| store.head()?.unwrap().restore_with(&mut model, &options).map(|r| r.reassigned);
+    assert_eq!(reassigned(RestoreOptions::new().allow_partial())?, ["cursor", "model:queue"]);
+    assert_eq!(reassigned(RestoreOptions::new().weights_only())?, ["model:queue"]);
     Ok(())
 }

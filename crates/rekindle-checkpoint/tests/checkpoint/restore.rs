@@ -69,7 +69,7 @@ fn another_experiment_cannot_take_over_even_before_the_first_save() {
 fn a_partial_restore_reports_what_it_applied_missed_and_left() -> Result<()> {
     let checkpoint = saved(&mut Tensors(vec![("body", full(1., 2)), ("old_head", full(2., 2))]));
     let mut state = Tensors(vec![("body", full(0., 2)), ("new_head", full(9., 2))]);
-    let report = checkpoint.restore_with(&mut state, &RestoreOptions::new().partial())?;
+    let report = checkpoint.restore_with(&mut state, &RestoreOptions::new().allow_partial())?;
     assert_eq!(
         [report.applied, report.missing, report.unused],
         [["model:body"], ["model:new_head"], ["model:old_head"]]
@@ -78,7 +78,7 @@ fn a_partial_restore_reports_what_it_applied_missed_and_left() -> Result<()> {
 
     let mut unrelated = Tensors(vec![("module.body", full(0., 2))]);
     fails(
-        checkpoint.restore_with(&mut unrelated, &RestoreOptions::new().partial()),
+        checkpoint.restore_with(&mut unrelated, &RestoreOptions::new().allow_partial()),
         ErrorKind::Mismatch,
         "no name in common",
     );

@@ -47,7 +47,7 @@ fn with_95_percent_unchanged_a_save_writes_little_more_than_what_changed() -> Re
 
         store.prune(&[Keep::Last(1)])?;
         let mut restored = layers(role, 0.)?;
-        store.latest()?.unwrap().restore(&mut restored)?;
+        store.head()?.unwrap().restore(&mut restored)?;
         assert_eq!(state::fingerprint(&restored)?, state::fingerprint(&model)?);
     }
     Ok(())

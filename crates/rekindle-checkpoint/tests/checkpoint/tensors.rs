@@ -40,7 +40,7 @@ fn assert_comes_back(mut state: Tensors, blank: impl Fn() -> Tensors) -> Result<
         run.wait()?;
         let mut restored = blank();
         assert_ne!(fingerprint(&restored)?, fingerprint(&state)?);
-        store.latest()?.unwrap().restore(&mut restored)?;
+        store.head()?.unwrap().restore(&mut restored)?;
         assert_eq!(fingerprint(&restored)?, fingerprint(&state)?);
     }
     Ok(())

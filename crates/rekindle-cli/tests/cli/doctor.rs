@@ -93,7 +93,7 @@ fn an_nvidia_smi_and_a_driver_that_hang_are_not_waited_for() {
     // Its child escapes the kill, and holds the pipes open for as long as the machine is there.
     let hang = r#"trap '' TERM; setsid sh -c 'while [ -e "$0" ]; do sleep 0.2; done' "$0" & wait"#;
     let machine = Machine::without_gpu().nvidia_smi(hang).set("INIT_SECONDS", "1000000");
-    let report = parse(&machine.run(&["doctor", "--json", "--deadline=0.5"]), 2);
+    let report = parse(&machine.run(&["doctor", "--json", "--timeout=0.5"]), 2);
     assert_eq!(problems(&report), ["nvidia-smi-hung", "driver-hung"]);
     assert_eq!(
         (&report["nvidia_smi"]["available"], &report["nvidia_smi"]["returncode"]),
@@ -182,7 +182,7 @@ fn commands_are_probes_that_fail_the_report_only_if_required() {
     let probes = [
         "doctor",
         "--json",
-        "--deadline=1",
+        "--timeout=1",
         "--probe=sum=echo $((3600 + 80))",
         "--probe=bad=echo no >&2; exit 3",
         "--probe=stuck=while :; do /bin/sleep 1; done",

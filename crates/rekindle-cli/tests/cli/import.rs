@@ -38,9 +38,9 @@ fn an_import_can_be_forked_and_exported_and_is_not_replaced_unasked() {
     run("import FIXTURES/sgd.pt first", 1);
     assert!(!directory.path().join("first").exists());
     let id = run("import FIXTURES/syvain first", 0)["checkpoint"]["id"].clone();
-    assert!(
-        run("import FIXTURES/views.pt first", 1)["error"].as_str().unwrap().contains("--replace")
-    );
+    let refused = run("import FIXTURES/views.pt first", 1);
+    assert!(refused["error"].as_str().unwrap().contains("--replace"));
+    assert_eq!(refused["kind"], "invalid_input");
     run("import first@warm second", 0);
     run("import first@7 third", 1);
     run("diff first second --check", 0);

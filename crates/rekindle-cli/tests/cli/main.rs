@@ -44,7 +44,7 @@ fn bad_flags_exit_1_and_help_exits_0() {
         "smoke --repeats 0",
         "doctor --probe x",
         "doctor --require-probe x",
-        "doctor --deadline nan",
+        "doctor --timeout nan",
     ] {
         let output = rekindle().args(flags.split(' ')).arg("--json").output().unwrap();
         assert_eq!(parse(&output, 1)["ok"], json!(false));

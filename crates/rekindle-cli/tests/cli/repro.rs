@@ -1,6 +1,9 @@
 //! `rekindle repro`, with a shell script in the place of Python.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+use std::{
+    fs, os::unix::fs::PermissionsExt, path::Path, process::Command, sync::mpsc, thread,
+    time::Duration,
+};
 
 use crate::*;
 
@@ -49,4 +52,20 @@ fn it_lists_writes_and_runs_nothing_unless_asked() {
     fs::copy(TRACE, here.join("trace")).unwrap();
     assert!(text(&repro(here, &["trace", "--out", "./trace"]).stderr).contains("the trace itself"));
     assert!(text(&repro(here, &["--help"]).stdout).contains("runs code from the trace"));
+}
+
+#[test]
+fn the_script_ends_when_the_command_is_killed() {
+    let directory = tempfile::tempdir().unwrap();
+    let (here, python) = (directory.path(), directory.path().join("python"));
+    // The pipe's reader sees its end only once every process that holds it has died.
+    fs::write(&python, "#!/bin/sh\nexec 3>pipe; sleep 600 & kill -s KILL $PPID; wait").unwrap();
+    fs::set_permissions(&python, fs::Permissions::from_mode(0o755)).unwrap();
+    assert!(Command::new("mkfifo").arg(here.join("pipe")).status().unwrap().success());
+    let (pipe, (ended, has_ended)) = (here.join("pipe"), mpsc::channel());
+    thread::spawn(move || ended.send(fs::read(pipe).unwrap()));
+
+    let killed = repro(here, &[TRACE, "--out=a.py", "--execute", "--python=./python"]);
+    assert_eq!(killed.status.code(), None);
+    assert!(has_ended.recv_timeout(Duration::from_secs(60)).is_ok());
 }

@@ -74,7 +74,7 @@ fn commands_that_read_change_nothing_and_fence_nobody() {
     let listed = training.json("ls run", 0);
     assert_eq!(
         (steps(&listed["checkpoints"]), &listed["head"]),
-        (vec![10, 20, 30], &listed["checkpoints"][2]["id"])
+        (vec![10, 20, 30], &listed["checkpoints"][2])
     );
     let first = listed["checkpoints"][0]["id"].as_str().unwrap();
     for (pick, step) in
@@ -111,9 +111,9 @@ fn a_mistyped_store_or_checkpoint_exits_1_and_creates_nothing() {
 #[test]
 fn only_rollback_fences_a_trainer_and_it_says_so() {
     let mut training = Training::new();
-    assert_eq!(training.json("pin run@10", 0)["pinned"], true);
+    assert_eq!(training.json("pin run@10", 0)["checkpoint"]["pinned"], true);
     assert_eq!(steps(&training.json("prune run --keep-highest 1:loss", 0)["dropped"]), [20]);
-    assert_eq!(training.json("pin run@10 --undo", 0)["pinned"], false);
+    assert_eq!(training.json("pin run@10 --undo", 0)["checkpoint"]["pinned"], false);
     assert!(training.can_save());
 
     let output = training.output("rollback run@10 --json");

@@ -33,7 +33,7 @@ fn nvidia_smi(report: &Report, findings: &mut Findings) {
             Error,
             "nvidia-smi-hung",
             said,
-            format!("# If the node is only slow, raise the deadline. Otherwise:\n{REBOOT}"),
+            format!("# If the node is only slow, raise --timeout. Otherwise:\n{REBOOT}"),
         );
     } else if !unreachable.is_empty() {
         findings.add(Error, "gpu-unreachable", unreachable.join("; "), REBOOT);
@@ -88,7 +88,7 @@ fn cuda(report: &Report, findings: &mut Findings) {
         }
         CudaStatus::TimedOut => {
             let fix = format!(
-                "# Without persistence mode a driver starts slowly; raise the deadline, or:\nsudo nvidia-smi -pm 1\n{REBOOT}"
+                "# Without persistence mode a driver starts slowly; raise --timeout, or:\nsudo nvidia-smi -pm 1\n{REBOOT}"
             );
             findings.add(Error, "driver-hung", said, fix);
         }
@@ -140,7 +140,7 @@ fn dtypes(report: &Report, findings: &mut Findings) {
     let devices = report
         .smoke
         .iter()
-        .flat_map(|smoke| &smoke.devices)
+        .flat_map(|smoke| &smoke.device_smoke)
         .filter(|d| d.device.starts_with("cuda"));
     if let Some(check) = devices
         .flat_map(|device| &device.checks)

@@ -100,7 +100,7 @@ impl Bench<'_> {
 
     fn note_memory(&mut self) {
         self.found.memory_in_use_mib = (self.memory_in_use)();
-        self.found.peak_memory_mib = self.found.peak_memory_mib.max(self.found.memory_in_use_mib);
+        self.found.memory_peak_mib = self.found.memory_peak_mib.max(self.found.memory_in_use_mib);
     }
 
     /// Seeded normal values, made and rounded on the host, there and on the device.

@@ -16,7 +16,7 @@ use crate::{
 
 const MAX_MATRIX_SIZE: usize = 16_384;
 const MAX_REPEATS: usize = 10_000;
-/// In deadlines. The first run on a machine has the driver compile every kernel that it uses.
+/// In timeouts. The first run on a machine has the driver compile every kernel that it uses.
 const GPU_ALLOWANCE: u32 = 12;
 
 /// What the smoke test adds to a [`Report`].
@@ -32,7 +32,7 @@ pub struct Smoke {
     /// The `f32` product on that device.
     pub matmul_smoke: Option<MatmulSmoke>,
     /// Every device that was tested: each GPU that works or, with none, the CPU.
-    pub devices: Vec<DeviceSmoke>,
+    pub device_smoke: Vec<DeviceSmoke>,
 }
 
 /// The device that a training program would take.
@@ -47,8 +47,8 @@ pub struct SelectedDevice {
     pub dtype: String,
     /// See [`DeviceSmoke::memory_in_use_mib`].
     pub memory_in_use_mib: Option<u64>,
-    /// See [`DeviceSmoke::peak_memory_mib`].
-    pub peak_memory_mib: Option<u64>,
+    /// See [`DeviceSmoke::memory_peak_mib`].
+    pub memory_peak_mib: Option<u64>,
 }
 
 /// A timed product of two seeded normal matrices.
@@ -84,7 +84,7 @@ pub struct DeviceSmoke {
     /// At the end: on CUDA the whole device's memory in use, and on Linux's CPU this process's.
     pub memory_in_use_mib: Option<u64>,
     /// The most that was seen in use.
-    pub peak_memory_mib: Option<u64>,
+    pub memory_peak_mib: Option<u64>,
 }
 
 /// One computation, compared with the same in `f64` on the host.
@@ -154,17 +154,17 @@ fn run(options: &Options, tamper: checks::Tamper) -> Result<Report, DeviceSmokeE
     let mut smoke = Smoke { require_cuda, require_metal, ..Smoke::default() };
     match choose(&report, options) {
         Ok(choices) => {
-            smoke.devices = side_by_side(choices, |choice| test(choice, options, tamper))
+            smoke.device_smoke = side_by_side(choices, |choice| test(choice, options, tamper))
         }
         Err(problem) => report.failures.push(problem),
     }
-    for DeviceSmoke { device, checks, .. } in &smoke.devices {
+    for DeviceSmoke { device, checks, .. } in &smoke.device_smoke {
         let failed = checks.iter().filter(|check| check.status == CheckStatus::Failed);
         report
             .failures
             .extend(failed.map(|c| format!("{device}: {} in {}: {}", c.name, c.dtype, c.detail)));
     }
-    if let Some(first) = smoke.devices.first() {
+    if let Some(first) = smoke.device_smoke.first() {
         let accelerator = first.device.split(':').next().unwrap_or_default();
         for (required, name, is_there) in [
             (require_cuda, "cuda", report.cuda.available),
@@ -183,7 +183,7 @@ fn run(options: &Options, tamper: checks::Tamper) -> Result<Report, DeviceSmokeE
             device: first.device.clone(),
             dtype: "f32".into(),
             memory_in_use_mib: first.memory_in_use_mib,
-            peak_memory_mib: first.peak_memory_mib,
+            memory_peak_mib: first.memory_peak_mib,
         });
     }
     let report = conclude(Report { smoke: Some(smoke), ..report }, options);
@@ -219,7 +219,7 @@ fn test(choice: DeviceChoice, options: &Options, tamper: checks::Tamper) -> Devi
         Ok(checks::run_all(&device, size, repeats, tamper, &|| memory_in_use(choice)))
     };
     // The CPU does not hang, though a large matrix may keep it busy for long.
-    let allowance = options.deadline.saturating_mul(if choice == DeviceChoice::Cpu {
+    let allowance = options.timeout.saturating_mul(if choice == DeviceChoice::Cpu {
         u32::MAX
     } else {
         GPU_ALLOWANCE
@@ -269,7 +269,7 @@ mod tests {
     fn failed_checks(tamper: checks::Tamper) -> Vec<String> {
         let report = run(&Options::new().matrix_size(96), tamper)
             .unwrap_or_else(DeviceSmokeError::into_report);
-        let checks = &report.smoke.as_ref().unwrap().devices[0].checks;
+        let checks = &report.smoke.as_ref().unwrap().device_smoke[0].checks;
         let failed = checks
             .iter()
             .filter(|check| check.status == CheckStatus::Failed && check.dtype == "f32");

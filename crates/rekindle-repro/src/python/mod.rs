@@ -4,4 +4,4 @@ mod literal;
 mod source;
 
 pub use literal::{literal, quote, tuple};
-pub use source::{Statement, statements};
+pub use source::{Statement, dedent, statements};

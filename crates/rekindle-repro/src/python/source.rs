@@ -51,6 +51,14 @@ pub fn statements(source: &str) -> Vec<Statement<'_>> {
     statements
 }
 
+/// Takes the first line's indentation off all that have it.
+pub fn dedent(lines: &[&str]) -> String {
+    let first =
+        lines.iter().find(|line| !line.trim().is_empty() && !line.trim_start().starts_with('#'));
+    let indent = first.map_or("", |line| &line[..line.len() - line.trim_start().len()]);
+    lines.iter().map(|line| line.strip_prefix(indent).unwrap_or(line)).collect()
+}
+
 fn lines(source: &str) -> Vec<Line<'_>> {
     let (mut lines, mut tokens, mut depth, mut start) = (Vec::new(), Vec::new(), 0_usize, 0);
     let found = TOKEN.find_iter(source).map(|token| (token.start(), token.as_str()));
@@ -89,24 +97,39 @@ impl<'a> Line<'a> {
     fn names(&self) -> impl Iterator<Item = &'a str> {
         let word = |index: usize| self.tokens.get(index).map(|(_, word)| *word);
         let names = self.tokens.iter().enumerate().filter(move |&(index, &(depth, name))| {
-            is_name(name)
-                && word(index.wrapping_sub(1)) != Some(".")
-                && !(depth > 0 && word(index + 1) == Some("="))
+            let (before, after) = (word(index.wrapping_sub(1)), word(index + 1));
+            let is_keyword = depth > 0 && matches!((before, after), (Some("(" | ","), Some("=")));
+            is_name(name) && before != Some(".") && !is_keyword
         });
         names.map(|(_, (_, name))| *name)
     }
 
     /// The names that it may give a value. It errs towards too many.
     fn bound(&self) -> impl Iterator<Item = &'a str> {
-        let is_annotated = self.tokens.get(1) == Some(&(0, ":"));
-        let assigned = self.tokens.iter().rposition(|token| *token == (0, "=")).unwrap_or(0);
-        let (assigned, mut is_target) = (if is_annotated { 1 } else { assigned }, false);
+        // In `if x: y = 1`, the assignment starts after the colon.
+        let is_compound =
+            matches!(self.tokens[0].1, "if" | "elif" | "else" | "for" | "while" | "with");
+        let colon = self.tokens.iter().position(|token| *token == (0, ":"));
+        let start = colon.filter(|_| is_compound).map_or(0, |colon| colon + 1);
+        let is_annotated = self.tokens.get(start + 1) == Some(&(0, ":"));
+        let equals = self.tokens.iter().rposition(|token| *token == (0, "=")).unwrap_or(0);
+        let (assigned, mut is_target) =
+            (start..if is_annotated { start + 1 } else { equals }, false);
         let targets = self.words().enumerate().filter(move |&(index, word)| {
             is_target = matches!(word, "for" | "as" | "lambda")
                 || (is_target && !matches!(word, "in" | ":"));
-            is_target || index < assigned
+            is_target || assigned.contains(&index)
         });
         targets.map(|(_, word)| word)
+    }
+
+    /// Whether it is an import that gives `name` its value.
+    pub fn imports(&self, name: &str) -> bool {
+        let words = Vec::from_iter(self.words().skip_while(|word| *word != "import").skip(1));
+        words.split(|word| matches!(*word, "," | "(" | ")")).any(|words| match words {
+            [.., "as", bound] | [bound, ..] => *bound == name,
+            [] => false,
+        })
     }
 }
 
@@ -134,6 +157,27 @@ impl<'a> Statement<'a> {
         let is_constant =
             || self.name().is_some() && self.lines[0].words().any(|word| word == "constexpr");
         if self.is_function() { self.decorators.iter().any(Line::is_jit) } else { is_constant() }
+    }
+
+    /// Whether it names a literal or another name, as `EPS = 1e-5` and `exp = tl.exp` do. It calls nothing.
+    pub fn is_plain_assignment(&self) -> bool {
+        let words = Vec::from_iter(self.lines[0].words());
+        let is_call =
+            |pair: &[&str]| pair[1] == "(" && (is_name(pair[0]) || matches!(pair[0], ")" | "]"));
+        let has_no_effects = !words.contains(&";") && !words.windows(2).any(is_call);
+        !self.is_function() && self.name().is_some() && has_no_effects
+    }
+
+    /// Whether it is a block such as `if` or `try` that may give `name` a value.
+    pub fn may_define(&self, name: &str) -> bool {
+        let defines = |line: &Line| {
+            line.starts_with(&["def", name])
+                || line.imports(name)
+                || line.bound().any(|bound| bound == name)
+        };
+        let is_block =
+            matches!(self.lines[0].tokens[0].1, "if" | "elif" | "else" | "try" | "except" | "with");
+        is_block && self.lines.iter().any(defines)
     }
 
     /// A function's parameters, each with whether it has a default.

@@ -53,7 +53,12 @@ def normal_like(tensor: torch.Tensor) -> torch.Tensor:
 
 def fill_from_statistics(tensor: torch.Tensor, low: float, high: float, mean: float, std: float) -> None:
     values = (normal_like(tensor) * std + mean).clamp(low, high)
-    fill_with(tensor, values if tensor.is_floating_point() else values.round())
+    if not tensor.is_floating_point() and not tensor.is_complex():
+        values = values.round()
+        if tensor.dtype != torch.bool:
+            # As a float, the largest integer may have been rounded up past the dtype.
+            values = values.clamp(max=float(torch.iinfo(tensor.dtype).max + 1) * (1 - 2**-53))
+    fill_with(tensor, values)
 
 
 def fill_with_made_up_values(tensor: torch.Tensor) -> None:

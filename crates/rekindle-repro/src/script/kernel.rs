@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::{
     event::Source,
-    python::{Statement, quote, statements},
+    python::{Statement, dedent, quote, statements},
 };
 
 const PYTHON: &str = "False None True abs and as assert bool break continue def elif else float for getattr \
@@ -58,18 +58,31 @@ impl Kernel {
             }
             let usual =
                 USUAL_IMPORTS.iter().find(|(usual, _)| *usual == name).map(|(_, import)| *import);
-            if let Some(place) =
-                file.iter().rposition(|s| s.name() == Some(name) && s.is_for_triton())
-            {
+            let defined = file.iter().rposition(|statement| statement.name() == Some(name));
+            let copied =
+                defined.filter(|&at| file[at].is_for_triton() || file[at].is_plain_assignment());
+            let is_conditional = file.iter().any(|statement| statement.may_define(name));
+            let mut warn = |problem: &str| missing.push(problem.replace("{}", &quote(name)));
+            if let Some(place) = copied {
                 used.insert(place);
                 wanted.extend(file[place].free_names());
-            } else if let Some(import) = usual.or_else(|| library_import(&file, name)) {
+                if is_conditional {
+                    warn(
+                        "the kernel's file may define {} again under a condition; check which one ran",
+                    );
+                }
+            } else if let Some(import) = library_import(&file, name).or(usual) {
                 imports.insert(import.to_owned());
+            } else if is_conditional {
+                warn("the kernel's file defines {} under a condition; paste in the one that ran");
+            } else if defined.is_some()
+                || file.iter().any(|statement| statement.lines[0].imports(name))
+            {
+                warn("the kernel uses {}, which its project computes or imports; paste it in");
             } else {
-                missing.push(format!(
+                warn(
                     "the trace lacks {}, which the kernel uses; paste it in, or trace with TRITON_FULL_PYTHON_SOURCE=1",
-                    quote(name)
-                ));
+                );
             }
         }
         let parts = used.into_iter().map(|place| &file[place]).chain([&kernel]).map(without_tuning);
@@ -86,14 +99,6 @@ impl Kernel {
     }
 }
 
-/// Takes the first line's indentation off all that have it.
-fn dedent(lines: &[&str]) -> String {
-    let first =
-        lines.iter().find(|line| !line.trim().is_empty() && !line.trim_start().starts_with('#'));
-    let indent = first.map_or("", |line| &line[..line.len() - line.trim_start().len()]);
-    lines.iter().map(|line| line.strip_prefix(indent).unwrap_or(line)).collect()
-}
-
 /// Any other module might exist only on the machine that was traced.
 fn library_import<'a>(file: &[Statement<'a>], name: &str) -> Option<&'a str> {
     let is_of_library = |statement: &&Statement| {
@@ -102,7 +107,7 @@ fn library_import<'a>(file: &[Statement<'a>], name: &str) -> Option<&'a str> {
         statement.is_import()
             && is_one_module
             && matches!(words.get(1), Some(&"triton" | &"torch"))
-            && words.contains(&name)
+            && statement.lines[0].imports(name)
     };
     file.iter().find(is_of_library).map(|statement| statement.lines[0].text)
 }

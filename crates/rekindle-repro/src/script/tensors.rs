@@ -175,14 +175,10 @@ impl<'a> View<'a> {
         let Tensor { min, max, mean, std, .. } = self.traced;
         let [low, high, mean, std] =
             [min, max, mean, std].map(|value| value.as_ref().and_then(Value::as_f64));
-        // That of a single element is NaN.
-        Some(format!(
-            "low={:?}, high={:?}, mean={:?}, std={:?}",
-            low?,
-            high?,
-            mean?,
-            std.unwrap_or(0.)
-        ))
+        let (low, high) = (low?, high?);
+        // The sums behind these two can overflow, and a single element has no deviation.
+        let (mean, std) = (mean.unwrap_or(low.midpoint(high)), std.unwrap_or(high / 4. - low / 4.));
+        Some(format!("low={low:?}, high={high:?}, mean={mean:?}, std={std:?}"))
     }
 }
 

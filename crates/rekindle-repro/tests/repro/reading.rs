@@ -181,3 +181,9 @@ fn corpus_traces_are_read_whole() -> Result<()> {
     fails(open("inductor_compile_only")?.list(), "no launches");
     Ok(())
 }
+
+#[test]
+fn a_cut_line_is_named_when_it_may_have_been_the_only_launch() {
+    let whole = events("def k(): pass", json!({}));
+    fails(with_trace(&whole[..whole.len() - 9], |trace| trace.list()), "line 2");
+}

@@ -135,3 +135,13 @@ fn a_repair_that_touches_the_kernel_or_the_launch_is_flagged() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_indented_block_is_a_script_and_comments_alone_are_not() -> Result<()> {
+    let directory = tempdir()?;
+    let replies = ["```python\n# I cannot help.\n```", "1. Run:\n   ```python\n   exit 0\n   ```"];
+    let outcome = runner().repair_with(scripted(&replies), 2).run(script(&directory, BROKEN))?;
+    has(&outcome.warnings[0], &["retry 1 brought no repair"]);
+    assert_eq!(fs::read_to_string(&outcome.last.path)?, "exit 0\n");
+    Ok(())
+}

@@ -82,6 +82,8 @@ fn values_come_from_blobs_or_statistics_or_are_said_to_be_made_up() -> Result<()
 
     let diverged = tensor(json!({ "min": "-inf", "max": 1, "mean": "nan", "std": "nan" }));
     has(script_for(json!({ "x": diverged }))?.warnings.join("\n"), &["\"x\" held NaNs"]);
+    let large = tensor(json!({ "min": 2, "max": 6, "mean": "inf", "std": "nan" }));
+    has(script_for(json!({ "x": large }))?.text, &["low=2.0, high=6.0, mean=4.0, std=1.0"]);
     Ok(())
 }
 
@@ -177,5 +179,47 @@ fn text_from_the_trace_stays_text() -> Result<()> {
     );
     assert!(script.text.chars().all(|c| c == '\n' || c == ' ' || c.is_ascii_graphic()));
     fails(script_for(json!({ "x": tensor(json!({ "dtype": HOSTILE })) })), "not known");
+    Ok(())
+}
+
+#[test]
+fn what_the_kernel_takes_from_its_file_is_copied_or_named_with_the_reason() -> Result<()> {
+    let code = "\
+import triton.language as tl
+from triton.language import constexpr
+from triton.language.extra.hip import libdevice
+from project import ROWS
+EPS = 1e-5
+exp = tl.exp
+MODE = 1
+if fast:
+    MODE = 2
+    WIDTH = 4
+DEPTH = measure()
+@triton.jit
+def k(B: constexpr = 8):
+    if B == MODE: y = exp(EPS)
+    else: y = libdevice.tanh(ROWS + WIDTH + DEPTH)
+";
+    let script = with_trace(events(code, json!({})), |trace| trace.script(0))?;
+    has(
+        &script.text,
+        &[
+            "\nEPS = 1e-5\n",
+            "\nexp = tl.exp\n",
+            "\nMODE = 1\n",
+            "import constexpr\n",
+            "hip import libdevice\n",
+        ],
+    );
+    assert!(!script.text.contains("measure") && !script.text.contains("from project"));
+    let reasons = [
+        "\"DEPTH\", which its project",
+        "\"MODE\" again under a condition",
+        "\"ROWS\", which its project",
+        "\"WIDTH\" under a condition",
+    ];
+    assert_eq!(script.warnings.len(), reasons.len(), "{:?}", script.warnings);
+    has(script.warnings.join("\n"), &reasons);
     Ok(())
 }

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use candle_core::{Device, Tensor};
 
-use super::{child_path, component_name, memory};
+use super::{child_path, component_name, memory, whole_dims};
 use crate::{
     Error, Integrity, Placement, Result, Role, State, Stateful,
     json::{self, Json},
@@ -59,7 +59,7 @@ impl LiveTensor {
         let Placement::Sliced { dim, start, total } = self.placement() else { return Ok(()) };
         let (dtype, dims) = (self.tensor.dtype(), self.tensor.dims());
         let end = dims.get(dim).and_then(|len| len.checked_add(start));
-        let whole = memory::checked_size(dtype, &self.placement().whole(dims));
+        let whole = memory::checked_size(dtype, &whole_dims(self.placement(), dims));
         if self.variable || memory::is_opaque(dtype) {
             Err("is variable or of a packed dtype, and cannot be sliced; make it private".into())
         } else if end.is_none_or(|end| end > total) || whole.is_none() {

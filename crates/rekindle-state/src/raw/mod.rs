@@ -10,10 +10,10 @@ mod settings;
 pub use live::{Live, LiveComponent, LiveTensor, LiveValue};
 pub use plan::{Cut, Outline, Plan, StoredComponent, StoredTensor, Target};
 
-pub use settings::walk as compare;
+pub use settings::compare;
 
-use crate::Role;
 pub use crate::json::{Json, canonical, decode, encode};
+use crate::{Placement, Role};
 
 pub(crate) fn child_path(parent: &str, name: &str) -> String {
     if parent.is_empty() { name.to_owned() } else { format!("{parent}/{name}") }
@@ -35,4 +35,15 @@ pub fn usual_role(name: &str) -> Role {
         Some("running_mean" | "running_var") => Role::Buffer,
         _ => Role::Trainable,
     }
+}
+
+/// The dimensions of the whole, for a rank whose tensor has these.
+pub fn whole_dims(placement: Placement, dims: &[usize]) -> Vec<usize> {
+    let mut whole = dims.to_vec();
+    if let Placement::Sliced { dim, total, .. } = placement
+        && let Some(len) = whole.get_mut(dim)
+    {
+        *len = total;
+    }
+    whole
 }

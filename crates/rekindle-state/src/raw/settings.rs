@@ -7,25 +7,35 @@ use crate::{
     json::{Json, escape},
 };
 
-/// Calls `visit` with the dotted name and both sides of every setting that either side has.
+/// Calls `visit` with the dotted name of every field that either side has and, where the two
+/// differ, with both.
+pub fn compare(
+    name: &str,
+    sides: [Option<&Json>; 2],
+    visit: &mut impl FnMut(&str, Option<[Option<&Json>; 2]>),
+) {
+    let objects = sides.map(|side| side.filter(|json| escape(json).is_none())?.as_object());
+    if let [Some(a), Some(b)] = objects {
+        visit(name, None);
+        for key in BTreeSet::from_iter(a.keys().chain(b.keys())) {
+            compare(&format!("{name}.{key}"), [a.get(key), b.get(key)], visit);
+        }
+    } else {
+        visit(name, (sides[0] != sides[1]).then_some(sides));
+    }
+}
+
+/// [`compare`], in the words of a mismatch.
 pub fn walk(
     name: &str,
     stored: Option<&Json>,
     live: Option<&Json>,
     visit: &mut impl FnMut(&str, Option<Difference>),
 ) {
-    let fields = |side: Option<&'_ Json>| {
-        side.filter(|json| escape(json).is_none()).and_then(Json::as_object).cloned()
-    };
-    if let (Some(stored), Some(live)) = (fields(stored), fields(live)) {
-        visit(name, None);
-        for key in stored.keys().chain(live.keys()).collect::<BTreeSet<_>>() {
-            walk(&format!("{name}.{key}"), stored.get(key), live.get(key), visit);
-        }
-    } else {
-        let show = |side: Option<&Json>| side.map_or("no such setting".into(), Json::to_string);
-        visit(name, (stored != live).then(|| Difference::new(name, show(stored), show(live))));
-    }
+    let show = |side: Option<&Json>| side.map_or("no such setting".into(), Json::to_string);
+    compare(name, [stored, live], &mut |name, sides| {
+        visit(name, sides.map(|[stored, live]| Difference::new(name, show(stored), show(live))));
+    });
 }
 
 /// Like [`walk`], for settings from another tool: only those that it recorded count.

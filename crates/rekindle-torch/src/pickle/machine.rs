@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{MAX_VALUES, Node, Result, Storages, TOO_MANY, torch};
+use super::{MAX_VALUES, Node, Result, Storages, TOO_MANY, numpy, torch};
 use crate::item::Item;
 
 const CUT: &str = "it ends too early";
@@ -51,9 +51,9 @@ impl<'a> Machine<'a> {
             0x8c | b'U' => text(self.counted(1)?),
             b'X' | b'T' => text(self.counted(4)?),
             0x8d => text(self.counted(8)?),
-            b'C' => self.skip_bytes(1)?,
-            b'B' => self.skip_bytes(4)?,
-            0x8e | 0x96 => self.skip_bytes(8)?,
+            b'C' => numpy::bytes(self.counted(1)?),
+            b'B' => numpy::bytes(self.counted(4)?),
+            0x8e | 0x96 => numpy::bytes(self.counted(8)?),
             // Lists, tuples and sets are all alike here.
             b']' | b')' | 0x8f => Node::List(Vec::new()),
             b't' | 0x91 => Node::List(self.pop_marked()?),
@@ -140,10 +140,6 @@ impl<'a> Machine<'a> {
     fn counted(&mut self, width: usize) -> Result<&'a [u8]> {
         let len = self.unsigned(width)?;
         self.take(len.try_into().map_err(|_| CUT)?)
-    }
-
-    fn skip_bytes(&mut self, width: usize) -> Result<Node> {
-        self.counted(width).map(|_| Node::Leaf(Item::Object("bytes".into())))
     }
 
     fn line(&mut self) -> Result<&'a [u8]> {

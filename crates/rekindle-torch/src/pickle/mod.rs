@@ -2,6 +2,7 @@
 //! constructors are understood, and any other call gives an opaque object.
 
 mod machine;
+mod numpy;
 mod torch;
 
 use std::{collections::HashMap, sync::Arc};
@@ -32,6 +33,8 @@ enum Node {
     /// Keys and values in turn.
     Dict(Vec<usize>),
     Global(Text),
+    /// Up to eight bytes, as a little-endian number.
+    Word(u64),
     /// With the name of its class, which tells its dtype.
     Storage(Arc<Storage>, Text),
 }
@@ -55,6 +58,7 @@ fn unfold(nodes: &[Node], index: usize, depth: usize, budget: &mut usize) -> Res
             let entry = |[key, value]: &[usize; 2]| Ok((child(key)?.key(), child(value)?));
             Item::Dict(entries.as_chunks().0.iter().map(entry).collect::<Result<_>>()?)
         }
+        Node::Word(_) => Item::Object("bytes".into()),
         Node::Global(name) | Node::Storage(_, name) => Item::Object(name.clone()),
     })
 }

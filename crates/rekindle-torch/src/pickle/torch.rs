@@ -2,7 +2,7 @@
 
 use candle_core::DType;
 
-use super::{Node, Result, Storages};
+use super::{Node, Result, Storages, numpy};
 use crate::{item::Item, tensor::View};
 
 const MALFORMED: &str = "it describes a tensor in a way that PyTorch does not";
@@ -17,7 +17,10 @@ pub fn call(nodes: &[Node], mut function: usize, mut arguments: usize) -> Result
         (function, arguments) = (inner, inner_arguments);
     }
     let arguments = list(nodes, arguments);
-    let first = arguments.first().map(|index| &nodes[*index]);
+    let [first, second] = [0, 1].map(|place| arguments.get(place).map(|index| &nodes[*index]));
+    if let Some(node) = numpy::call(name_of(function), [first, second]) {
+        return Ok(node);
+    }
     Ok(match (name_of(function), first) {
         ("collections.OrderedDict" | "collections.defaultdict", _) => Node::Dict(Vec::new()),
         ("torch._utils._rebuild_tensor_v2", _) => Node::Leaf(tensor(nodes, arguments, false)?),

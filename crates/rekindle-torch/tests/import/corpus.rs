@@ -30,7 +30,7 @@ fn corpus_store_imports_exactly_and_goes_on_as_pytorch_did() -> Result<()> {
     let names = Vec::from_iter((0..).map_while(name).map(String::from));
     let (store, _) = import(source.parameter_names(&names))?;
 
-    let head = store.latest()?.unwrap();
+    let head = store.head()?.unwrap();
     let (weights, moments) = (head.tensors("model", CPU)?, head.tensors("optimizer", CPU)?);
     assert_eq!(weights.len(), expected["model"].as_object().unwrap().len());
     let params = Params::seeded(0, CPU);
@@ -65,7 +65,7 @@ fn corpus_store_imports_exactly_and_goes_on_as_pytorch_did() -> Result<()> {
             let parameter = params.get(name).unwrap();
             gradients.insert(name, &parameter, &tensor(values, parameter.dims())?)?;
         }
-        state.step_with(gradients, 0.)?;
+        state.apply_gradients(gradients, 0.)?;
         for (name, values) in step["params_after"].as_object().unwrap() {
             let parameter = params.get(name).unwrap();
             assert!(distance(&parameter, &tensor(values, parameter.dims())?)? < 1e-5, "{name}");

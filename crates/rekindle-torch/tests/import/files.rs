@@ -12,7 +12,7 @@ fn bits(tensors: HashMap<String, Tensor>) -> BTreeMap<String, (DType, Vec<usize>
 }
 
 fn weights(store: &Store) -> HashMap<String, Tensor> {
-    store.latest().unwrap().unwrap().tensors("model", CPU).unwrap()
+    store.head().unwrap().unwrap().tensors("model", CPU).unwrap()
 }
 
 #[test]
@@ -34,6 +34,9 @@ fn each_awkward_file_is_refused_with_its_cause() -> Result<()> {
     for (name, kind, mention) in [
         ("legacy.pt", ErrorKind::Unsupported, "legacy format"),
         ("whole_model.pt", ErrorKind::InvalidInput, "torch.nn.modules.linear.Linear"),
+        ("model_and_average.pt", ErrorKind::InvalidInput, r#"or take "ema" with `--weights-key`"#),
+        ("model_and_losses.pt", ErrorKind::InvalidInput, "holds a whole"),
+        ("script.pt", ErrorKind::Unsupported, "TorchScript"),
         ("int8.pt", ErrorKind::Unsupported, r#""codes" is of "torch.CharStorage""#),
         ("rmsprop.pt", ErrorKind::Unsupported, "--weights-only"),
         ("two_models.pt", ErrorKind::InvalidInput, r#""generator", "critic"; choose with"#),
@@ -104,6 +107,26 @@ fn a_history_is_replaced_only_on_request_and_a_failed_import_can_be_repeated() -
     fails(source("adamw.pt").import(&store, &options), ErrorKind::InvalidInput, "--replace");
     source("adamw.pt").import(&store, &ImportOptions::new().replace())?;
     assert_eq!(Vec::from_iter(store.list()?.iter().map(|info| info.step)), [0, 3]);
-    assert_eq!(store.latest()?.unwrap().experiment(), "moved");
+    assert_eq!(store.head()?.unwrap().describe().experiment, "moved");
+    Ok(())
+}
+
+#[test]
+fn numbers_of_numpy_a_chained_scheduler_and_a_folder_of_accelerate_are_carried() -> Result<()> {
+    for name in ["numpy2.pt", "numpy4.pt", "accelerate"] {
+        let (store, imported) = import(source(name))?;
+        assert_eq!((imported.checkpoint.step, &imported.left_out[..]), (200, &[][..]), "{name}");
+        let description = store.head()?.unwrap().describe();
+        let settings = description.components["optimizer"].settings.as_ref().unwrap();
+        assert_eq!(settings["groups"]["0"]["lr"], 0.25, "{name}");
+        assert!(description.components.contains_key("scheduler"), "{name}");
+        if name != "accelerate" {
+            let extras = description.origin.unwrap().extras;
+            assert_eq!(
+                ["loss", "epoch", "done"].map(|key| extras[key].to_string()),
+                ["-1.5", "-2", "true"]
+            );
+        }
+    }
     Ok(())
 }

@@ -38,7 +38,7 @@ fn goes_on_as_pytorch(
                 &parameter.affine((state.step() + 1) as f64, 0.)?.cos()?,
             )?;
         }
-        state.step_with(gradients, 0.)?;
+        state.apply_gradients(gradients, 0.)?;
         state.observe(1.);
     }
     let expected = expected(case)?;
@@ -48,7 +48,7 @@ fn goes_on_as_pytorch(
         assert!(found < 1e-5, "{case} {name}: {found}");
     }
     run.finish(&state)?;
-    assert!(store.latest()?.unwrap().restore(&mut state)?.missing.is_empty());
+    assert!(store.head()?.unwrap().restore(&mut state)?.missing.is_empty());
     Ok(())
 }
 
@@ -56,12 +56,12 @@ fn goes_on_as_pytorch(
 fn adamw_with_groups_and_recorded_names() -> Result<()> {
     let (store, imported) = import(source("adamw.pt"))?;
     assert!(imported.left_out[0].contains("random state") && imported.left_out[1] == r#""args""#);
-    assert_eq!(store.latest()?.unwrap().describe().origin.unwrap().extras["epoch"], 1);
+    assert_eq!(store.head()?.unwrap().describe().origin.unwrap().extras["epoch"], 1);
     let mut state = adamw(0.)?
         .with_scheduler(Schedule::cosine(10, 0.))
         .with_sampler(Sampler::sequential(4, 2)?)
         .with_config(&"any");
-    let report = store.latest()?.unwrap().restore(&mut state)?;
+    let report = store.head()?.unwrap().restore(&mut state)?;
     assert_eq!(report.missing, ["config", "rng", "sampler"]);
     assert_eq!(report.unused, ["model:1.num_batches_tracked"]);
     goes_on_as_pytorch("adamw", &store, state)
@@ -132,7 +132,7 @@ fn weights_alone_start_a_fresh_optimizer_at_step_0() -> Result<()> {
     source("sgd.pt").import(&store, &ImportOptions::new().weights_only())?;
     let run = Checkpointer::new(&store, "any").resume(&mut state)?;
     assert_eq!(run.resumed().unwrap().report.missing, ["loop", "optimizer", "rng"]);
-    let stored = store.latest()?.unwrap().tensors("model", CPU)?;
+    let stored = store.head()?.unwrap().tensors("model", CPU)?;
     assert_eq!(
         (state.step(), distance(&stored["2.bias"], &state.params().get("2.bias").unwrap())?),
         (0, 0.)

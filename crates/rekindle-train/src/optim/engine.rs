@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use candle_core::{Tensor, Var};
-use rekindle_state::{Integrity, Restored, Role, State};
+use rekindle_state::{Integrity, Placement, Restored, Role, State};
 use serde::Serialize;
 
 use super::Group;
@@ -145,13 +145,16 @@ impl<M: Method> Engine<M> {
         }
         for (name, slot) in &self.slots {
             let placement = self.params.placement(name);
+            if placement == Placement::Private {
+                // Each rank's own parameter may sit out other steps, so the counts differ.
+                state = state.private();
+            }
             let tensors = self.groups[slot.group].1.state_names().iter().zip(&slot.state);
             for (suffix, tensor) in
                 tensors.chain(slot.master.iter().map(|master| (&"master", master)))
             {
                 let name = format!("{name}.{suffix}");
-                state = state.tensor(&name, tensor, Role::Trainable);
-                state = placement.into_iter().fold(state, |state, how| state.place(&name, how));
+                state = state.tensor(&name, tensor, Role::Trainable).place(&name, placement);
             }
         }
         let steps = self.slots.iter().map(|(name, slot)| (name.clone(), slot.steps));

@@ -43,7 +43,7 @@ impl<O> Stateful for StateNotSaved<O> {
         struct Settings {
             lr: f64,
         }
-        Ok(State::new().kind("state-not-saved").settings(&Settings { lr: self.base_lr }))
+        Ok(State::new().kind("state_not_saved").settings(&Settings { lr: self.base_lr }))
     }
 
     fn restore(&mut self, _: &Restored<'_>) -> rekindle_state::Result<()> {

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Shape, Tensor, Var};
 use candle_nn::{Init, var_builder::SimpleBackend};
-use rekindle_state::{Rng, Role};
+use rekindle_state::{Placement, Rng, Role, raw::whole_dims};
 
 use super::{Params, Registry, init};
 use crate::{Result, error::invalid};
@@ -92,6 +92,13 @@ impl Registry {
             self.zeros.insert(name.to_owned());
         }
         self.seeded.insert(name.to_owned());
-        init::draw(init, shape, &Rng::seeded(self.seed).stream(name))
+        let stream = Rng::seeded(self.seed).stream(name);
+        match self.placements.get(name) {
+            Some(&placement @ Placement::Sliced { dim, start, .. }) => {
+                let whole = init::draw(init, &whole_dims(placement, shape.dims()).into(), &stream)?;
+                Ok(whole.narrow(dim, start, shape.dim(dim)?)?)
+            }
+            _ => init::draw(init, shape, &stream),
+        }
     }
 }

@@ -146,12 +146,16 @@ impl Params {
     }
 
     /// Declares buffers: tensors that the model changes by itself, and that may hold infinities.
+    /// They are saved, and never trained.
     pub fn declare_buffers(&self, select: impl Fn(&str) -> bool + Send + Sync + 'static) {
         self.registry.lock().roles.push((Arc::new(select), Role::Buffer));
     }
 
     /// Says how the ranks of a job share a parameter or a buffer. The built-in optimizers place
     /// their state for it likewise.
+    ///
+    /// Place a slice before the model is built: it is then seeded as its part of the whole, on any
+    /// number of ranks.
     pub fn place(&self, name: &str, placement: Placement) {
         let mut registry = self.registry.lock();
         let owner = registry.owner(name).to_owned();
@@ -193,8 +197,9 @@ impl Params {
         &self.device
     }
 
-    pub(crate) fn placement(&self, name: &str) -> Option<Placement> {
-        self.registry.lock().placements.get(name).copied()
+    /// That of a trainable parameter.
+    pub(crate) fn placement(&self, name: &str) -> Placement {
+        self.registry.lock().placements.get(name).copied().unwrap_or(Placement::Replicated)
     }
 
     pub(crate) fn may_lack_gradient(&self, name: &str) -> bool {

@@ -88,7 +88,7 @@ impl Scheduler for OneCycle {
 
 impl Stateful for OneCycle {
     fn state(&self) -> rekindle_state::Result<State> {
-        Ok(State::new().kind("one-cycle").settings(self))
+        Ok(State::new().kind("one_cycle").settings(self))
     }
 
     fn restore(&mut self, _: &Restored<'_>) -> rekindle_state::Result<()> {

@@ -1,5 +1,5 @@
 use candle_nn::{Init, linear};
-use rekindle_train::state::fingerprint;
+use rekindle_train::state::{Placement, Rng, Role, fingerprint, raw::Live};
 
 use super::*;
 
@@ -58,5 +58,43 @@ fn names_whose_starting_values_differ_cannot_be_tied() -> Result<()> {
     let params = Params::seeded(1, CPU).starting_from(starting);
     params.tie("b", "a")?;
     assert!(params.tie("c", "a").unwrap_err().to_string().contains("values differ"));
+    Ok(())
+}
+
+#[test]
+fn a_slice_starts_as_its_part_of_the_whole_and_cannot_be_clipped_alone() -> Result<()> {
+    let init = candle_nn::init::DEFAULT_KAIMING_NORMAL;
+    let whole = Params::seeded(1, CPU).builder().get_with_hints((3, 8), "w", init)?;
+    let params = Params::seeded(1, CPU);
+    params.place("w", Placement::Sliced { dim: 1, start: 5, total: 8 });
+    let slice = params.builder().get_with_hints((3, 2), "w", init)?;
+    assert_eq!(values(&slice), values(&whole.narrow(1, 5, 2)?));
+
+    let optimizer = AdamW::new(&params, AdamConfig::new(0.1))?;
+    let mut state =
+        TrainingState::new(params, optimizer, Rng::seeded(1)).with_clipping(Clipping::L2(1.));
+    let refused = state.backward_step(&slice.sum_all()?).unwrap_err();
+    assert!(refused.to_string().contains("only a slice of `w`"), "{refused}");
+    Ok(())
+}
+
+#[test]
+fn a_private_parameter_makes_step_counts_private_and_nothing_else() -> Result<()> {
+    let params = Params::seeded(1, CPU);
+    linear(2, 2, params.builder())?;
+    params.place("bias", Placement::Private);
+    let optimizer = AdamW::new(&params, AdamConfig::new(0.1))?;
+    let private = Vec::from_iter(Live::of(&optimizer)?.private_names());
+    assert_eq!(private, ["model", "model:bias.exp_avg", "model:bias.exp_avg_sq"]);
+    Ok(())
+}
+
+#[test]
+fn a_declared_buffer_is_saved_and_not_trained() -> Result<()> {
+    let params = Params::seeded(1, CPU);
+    params.declare_buffers(|name| name == "bias");
+    linear(2, 2, params.builder())?;
+    assert_eq!(Vec::from_iter(params.trainable().into_keys()), ["weight"]);
+    assert_eq!(Live::of(&params)?.components["model"].tensors["bias"].role, Role::Buffer);
     Ok(())
 }

@@ -65,16 +65,16 @@ impl Subject {
             "step" => self.step()?,
             "candle-step" => self.candle_step()?,
             "append" => self.save()?,
-            "find" => time(|| self.store.latest())?,
+            "find" => time(|| self.store.head())?,
             "resume" => {
                 let mut state = state(&mut self.params, &mut self.optimizer);
                 let mut resume = || Checkpointer::new(&self.store, "bench").resume(&mut state);
                 time(|| resume().map(|run| self.run = run))?
             }
             "restore" => {
-                self.store.latest()?.map_or_else(|| self.save(), |_| Ok(0.))?;
+                self.store.head()?.map_or_else(|| self.save(), |_| Ok(0.))?;
                 let mut state = state(&mut self.params, &mut self.optimizer);
-                time(|| anyhow::Ok(self.store.latest()?.context("no head")?.restore(&mut state)?))?
+                time(|| anyhow::Ok(self.store.head()?.context("no head")?.restore(&mut state)?))?
             }
             _ => self.timed_save(action)?,
         };

@@ -77,7 +77,7 @@ fn race() -> Result<()> {
             anyhow::Ok(setter.join().unwrap()?)
         })?;
         run.wait()?;
-        store.latest()?.unwrap().restore(&mut reader.state())?;
+        store.head()?.unwrap().restore(&mut reader.state())?;
         assert_eq!(fingerprint(&reader.state())?, expected, "round {round}");
         assert_ne!(fingerprint(&trainee.state())?, expected);
     }

@@ -106,7 +106,7 @@ fn two_optimizers_a_target_network_and_a_growing_replay_buffer() -> Result<()> {
     };
     let store = Store::memory();
     train(&store, 5)?;
-    assert_eq!(store.latest()?.unwrap().info().step, 4);
+    assert_eq!(store.head()?.unwrap().info().step, 4);
     assert_eq!(train(&store, 9)?, train(&Store::memory(), 9)?);
     Ok(())
 }
@@ -181,7 +181,7 @@ fn weights_are_there_while_the_model_is_built_and_only_new_names_are_seeded() ->
     let base = linear(4, 4, VarBuilder::from_varmap(&pretrained, DType::F32, CPU).pp("base"))?;
     let file = tempfile::NamedTempFile::new()?;
     pretrained.save(&file)?;
-    let from_checkpoint = saved(&mut pretrained)?.latest()?.unwrap().tensors("model", CPU)?;
+    let from_checkpoint = saved(&mut pretrained)?.head()?.unwrap().tensors("model", CPU)?;
     let fresh = || Params::seeded(1, CPU);
     for params in [
         fresh().starting_from(from_checkpoint),
@@ -274,7 +274,7 @@ fn a_changed_rate_has_to_be_named_and_then_wins_and_is_recorded() -> Result<()> 
     let manifest =
         std::fs::read_to_string(directory.path().join(format!("checkpoints/{id}/manifest.json")))?;
     assert!(
-        manifest.contains(r#""setting": "optimizer.lr""#) && manifest.contains(r#""from": "0.01""#)
+        manifest.contains(r#""name": "optimizer.lr""#) && manifest.contains(r#""from": "0.01""#)
     );
     Checkpointer::new(&store, "test").resume(&mut with_rate(0.)?)?;
     Ok(())

@@ -13,7 +13,7 @@ fn optimizer_state_comes_back_and_weights_alone_would_not_do() -> Result<()> {
 
     let (mut unbroken, mut control) = (Regression::adamw()?, Regression::adamw()?);
     (0..4).try_for_each(|_| unbroken.step())?;
-    let checkpoint = saved(&mut unbroken)?.latest()?.unwrap();
+    let checkpoint = saved(&mut unbroken)?.head()?.unwrap();
     checkpoint.restore_with(&mut control, &RestoreOptions::new().weights_only())?;
     let weights = |run: &Regression| fingerprint(run.state.params());
     assert_eq!((weights(&control)?, control.state.step()), (weights(&unbroken)?, 0));
@@ -80,7 +80,7 @@ fn a_tied_weight_is_stored_once_and_updated_once_a_step() -> Result<()> {
     state.backward_step(&(&embedding + &head)?.sum_all()?)?;
     assert_eq!(values(&head), [0.5; 1000]);
 
-    let checkpoint = saved(&mut state)?.latest()?.unwrap();
+    let checkpoint = saved(&mut state)?.head()?.unwrap();
     assert!((4000..5000).contains(&checkpoint.info().size));
     assert_eq!(checkpoint.tensors("model", CPU)?.len(), 2);
     let (embedding, head, mut state) = build()?;
@@ -142,7 +142,7 @@ fn a_state_that_met_damage_neither_steps_nor_saves_until_it_is_restored() -> Res
     let damaged = [&sound[..sound.len() - 1], &[!sound[sound.len() - 1]]].concat();
     std::fs::write(&shard, &damaged)?;
 
-    let checkpoint = Store::open(&directory)?.latest()?.unwrap();
+    let checkpoint = Store::open(&directory)?.head()?.unwrap();
     assert_eq!(checkpoint.restore(&mut regression).unwrap_err().kind(), ErrorKind::Corrupt);
     assert_eq!(run.save(&regression).unwrap_err().kind(), ErrorKind::Unusable);
     let refused = regression.step().unwrap_err();

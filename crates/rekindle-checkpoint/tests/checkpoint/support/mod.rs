@@ -120,13 +120,13 @@ pub fn save_steps(store: &Store, steps: impl IntoIterator<Item = u64>) -> Vec<Ch
 pub fn saved(state: &mut impl Stateful) -> Checkpoint {
     let store = Store::memory();
     writer(&store).resume(state).unwrap().save(state).unwrap();
-    store.latest().unwrap().unwrap()
+    store.head().unwrap().unwrap()
 }
 
 /// The step of the head, which is read whole.
 pub fn head_step(store: &Store) -> rekindle_checkpoint::Result<Option<u64>> {
     let mut model = Model::blank();
-    store.latest()?.map(|head| head.restore(&mut model).map(|_| model.whole_step())).transpose()
+    store.head()?.map(|head| head.restore(&mut model).map(|_| model.whole_step())).transpose()
 }
 
 pub fn steps(checkpoints: Vec<CheckpointInfo>) -> Vec<u64> {

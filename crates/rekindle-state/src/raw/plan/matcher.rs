@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Tensor};
 use super::{Cut, Outline, Plan, StoredComponent, Target, Unmade};
 use crate::{
     Difference, Error, MODEL, RestoreOptions, RestoreReport, Result, Role,
-    raw::{Live, LiveComponent, is_within, memory, settings},
+    raw::{Live, LiveComponent, is_within, memory, settings, whole_dims},
     restored::Handback,
 };
 
@@ -162,7 +162,7 @@ impl<'a> Matcher<'a> {
                 (None, Some(device)) => self.plan.unmade.push(unmade(device)),
                 (Some(entry), _) => {
                     let (dtype, dims) =
-                        (entry.tensor.dtype(), entry.placement().whole(entry.tensor.dims()));
+                        (entry.tensor.dtype(), whole_dims(entry.placement(), entry.tensor.dims()));
                     if dtype != stored.dtype || (!entry.variable && dims != stored.shape) {
                         let difference =
                             Difference::new(&full_name, stored_layout(), layout(dtype, &dims));
@@ -186,6 +186,10 @@ impl<'a> Matcher<'a> {
 
     /// A tied tensor is filled once, and only if all its names bring the same content.
     fn is_first_name(&mut self, tensor: &Tensor, name: &str, content: u128) -> bool {
+        // Empty slices hold nothing to disagree on, and may all share one address.
+        if tensor.elem_count() == 0 {
+            return true;
+        }
         match self.filled.entry(memory::identity(tensor)) {
             Entry::Vacant(slot) => {
                 slot.insert((name.to_owned(), content));

@@ -2,10 +2,7 @@
 
 mod matcher;
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    ops::Range,
-};
+use std::{collections::BTreeMap, ops::Range};
 
 use candle_core::{DType, Device, Tensor};
 use matcher::Matcher;
@@ -108,13 +105,11 @@ impl Plan {
         &self.report
     }
 
-    /// Reports these values and tensors as reassigned, where their component is restored.
-    pub fn reassign(&mut self, names: impl IntoIterator<Item = String>) {
-        let component = |name: &str| name.split(':').next().map(str::to_owned);
-        let restored: HashSet<_> = self.report.applied.iter().map(|name| component(name)).collect();
-        self.report
-            .reassigned
-            .extend(names.into_iter().filter(|name| restored.contains(&component(name))));
+    /// Reports these values and tensors as reassigned, unless the restore is not about them.
+    pub fn reassign(&mut self, names: impl IntoIterator<Item = String>, options: &RestoreOptions) {
+        let source = options.weights_from.as_deref();
+        let is_wanted = |name: &String| source.is_none() || name.split(':').next() == source;
+        self.report.reassigned.extend(names.into_iter().filter(is_wanted));
     }
 
     /// The component and name of each stored tensor that will be read, and which part of it.
