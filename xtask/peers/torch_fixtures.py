@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -125,10 +126,17 @@ def with_numpy() -> None:
     net = nn.Linear(1, 2)
     optimizer = SGD(net.parameters(), lr=np.float64(0.25), weight_decay=float(np.float32(0.5)))
     parts = [lr_scheduler.ExponentialLR(optimizer, 0.5), lr_scheduler.ConstantLR(optimizer)]
-    rest = {"optimizer": optimizer.state_dict(), "scheduler": lr_scheduler.ChainedScheduler(parts).state_dict()}
+    rest = {
+        "optimizer": optimizer.state_dict(),
+        "scheduler": lr_scheduler.ChainedScheduler(parts).state_dict(),
+    }
     numbers = {"step": np.int64(200), "loss": np.float32(-1.5), "epoch": np.int32(-2), "done": np.True_}
     for protocol in (2, 4):
-        torch.save({"model": net.state_dict()} | rest | numbers, out / f"numpy{protocol}.pt", pickle_protocol=protocol)
+        torch.save(
+            {"model": net.state_dict()} | rest | numbers,
+            out / f"numpy{protocol}.pt",
+            pickle_protocol=protocol,
+        )
     (out / "accelerate").mkdir(exist_ok=True)
     for name, content in ({"pytorch_model": net.state_dict()} | rest).items():
         torch.save(content, out / f"accelerate/{name}.bin")
@@ -144,7 +152,10 @@ def awkward() -> None:
     torch.save(layer, out / "whole_model.pt")
     torch.save({"model": layer, "ema": weights}, out / "model_and_average.pt")
     torch.save({"model": layer, "loss": torch.ones(()), "best": torch.ones(())}, out / "model_and_losses.pt")
-    torch.jit.script(layer).save(str(out / "script.pt"))
+    # Only the outline of a TorchScript file, since a real one holds PyTorch's source and its path.
+    with zipfile.ZipFile(out / "script.pt", "w", zipfile.ZIP_DEFLATED) as program:
+        for name in ("data.pkl", "constants.pkl"):
+            program.writestr(f"script/{name}", b"\x80\x02).")
     torch.save({"codes": torch.ones(1, dtype=torch.int8)}, out / "int8.pt")
     torch.save({"weight": torch.tensor([torch.nan])}, out / "diverged.pt")
     torch.serialization.set_crc32_options(False)

@@ -92,14 +92,6 @@ impl Checkpoint {
                 "cannot export as {name}; give f16, bf16, f32 or f64"
             )));
         }
-        if out.is_dir() || out.to_string_lossy().ends_with(std::path::is_separator) {
-            let file = out.join("model.safetensors");
-            return Err(Error::invalid(format_args!(
-                "{} is a folder; name a file, such as {}",
-                out.display(),
-                file.display()
-            )));
-        }
         let tensors = &self.component(component)?.tensors;
         if tensors.is_empty() {
             let message = format_args!("component {component:?} has no tensors; export another");
@@ -169,7 +161,8 @@ impl Checkpoint {
 }
 
 fn shard_paths(out: &Path, count: usize) -> Result<Vec<PathBuf>> {
-    let stem = out.file_stem().filter(|_| !out.is_dir()).ok_or_else(|| {
+    let is_directory = out.is_dir() || out.to_string_lossy().ends_with(std::path::is_separator);
+    let stem = out.file_stem().filter(|_| !is_directory).ok_or_else(|| {
         let example = out.join("model.safetensors");
         Error::invalid(format_args!("{out:?} is a directory; give a file, such as {example:?}"))
     })?;

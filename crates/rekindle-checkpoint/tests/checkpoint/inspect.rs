@@ -108,7 +108,7 @@ fn an_export_loads_in_candle_whole_cast_or_in_shards() -> Result<()> {
     assert_eq!(found, [cast.clone(), cast, (DType::I64, vec![7.])]);
 
     let folder = checkpoint.export(directory.path().join("other/"), &ExportOptions::new());
-    fails(folder, ErrorKind::InvalidInput, "is a folder");
+    fails(folder, ErrorKind::InvalidInput, "give a file");
 
     let in_shards = ExportOptions::new().max_shard_size(20);
     fails(checkpoint.export(&out, &in_shards), ErrorKind::InvalidInput, "remove it");

@@ -18,7 +18,7 @@ fn a_machine_with_only_a_cpu_is_healthy_and_its_json_is_whole_and_sorted() {
     );
     let printed = text(&output.stdout);
     let keys = printed.lines().filter_map(|line| line.strip_prefix("  \"")?.split('"').next());
-    let expected = "cuda devices environment failures findings matmul_smoke metal nvidia_smi ok platform probes \
+    let expected = "cuda device_smoke environment failures findings matmul_smoke metal nvidia_smi ok platform probes \
                     require_cuda require_metal selected_device toolchain versions xpu";
     assert_eq!(Vec::from_iter(keys).join(" "), expected);
 

@@ -1,4 +1,4 @@
-//! NumPy's scalars, which is what a rate or a step becomes once NumPy has computed it.
+//! The scalars of `numpy`, which is what a rate or a step becomes once that has computed it.
 
 use super::Node;
 use crate::item::Item;

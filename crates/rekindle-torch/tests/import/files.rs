@@ -114,7 +114,7 @@ fn a_history_is_replaced_only_on_request_and_a_failed_import_can_be_repeated() -
 #[test]
 fn numbers_of_numpy_a_chained_scheduler_and_a_folder_of_accelerate_are_carried() -> Result<()> {
     for name in ["numpy2.pt", "numpy4.pt", "accelerate"] {
-        let (store, imported) = import(source(name))?;
+        let (store, imported) = import(source(name).parameter_names(["weight", "bias"]))?;
         assert_eq!((imported.checkpoint.step, &imported.left_out[..]), (200, &[][..]), "{name}");
         let description = store.head()?.unwrap().describe();
         let settings = description.components["optimizer"].settings.as_ref().unwrap();
