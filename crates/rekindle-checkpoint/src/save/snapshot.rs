@@ -101,6 +101,8 @@ fn room_for(tensor: &Tensor) -> usize {
 fn copy(share: Vec<(&[Tensor], &mut [u8])>, until_locked: impl Sized) -> Result<()> {
     let locks = Vec::from_iter(share.iter().map(|(group, _)| group[0].storage_and_layout().0));
     drop(until_locked);
+    // With every core copying, the caller would wait for the end of a time slice.
+    std::thread::yield_now();
     for (storage, (group, mut free)) in locks.into_iter().zip(share) {
         for tensor in group {
             memory::read_locked(&storage, tensor.layout(), 0, &mut free[..memory::size(tensor)])?;
