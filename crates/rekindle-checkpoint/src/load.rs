@@ -261,8 +261,9 @@ impl Stored {
 
     /// Reads a chunk into `out`, and checks it.
     pub fn receive(&self, chunk: &Chunk<'_>, reader: &mut dyn Read, out: &mut [u8]) -> Result<()> {
-        reader.read_exact(out).map_err(|error| self.unreadable(chunk.file, &error))?;
-        if Hash::of(out) == chunk.hash { Ok(()) } else { Err(self.damaged(chunk)) }
+        let hash =
+            Hash::of_read(reader, out).map_err(|error| self.unreadable(chunk.file, &error))?;
+        if hash == chunk.hash { Ok(()) } else { Err(self.damaged(chunk)) }
     }
 
     pub fn damaged(&self, chunk: &Chunk<'_>) -> Error {

@@ -1,4 +1,9 @@
-use std::{fmt, num::ParseIntError, str::FromStr};
+use std::{
+    fmt,
+    io::{self, Read},
+    num::ParseIntError,
+    str::FromStr,
+};
 
 use twox_hash::XxHash3_128;
 
@@ -9,6 +14,16 @@ pub struct Hash(pub u128);
 impl Hash {
     pub fn of(bytes: &[u8]) -> Self {
         Self(XxHash3_128::oneshot(bytes))
+    }
+
+    /// Fills `out` from `reader`, and hashes it in pieces that are still in the core's own cache.
+    pub fn of_read(reader: &mut dyn Read, out: &mut [u8]) -> io::Result<Self> {
+        let mut hasher = XxHash3_128::new();
+        for piece in out.chunks_mut(128 << 10) {
+            reader.read_exact(piece)?;
+            hasher.write(piece);
+        }
+        Ok(Self(hasher.finish_128()))
     }
 
     /// The hash of these hashes, each as 16 big-endian bytes.
