@@ -1,9 +1,9 @@
 //! Runs an update rule over one parameter.
 
-use std::array;
+use std::{array, iter};
 
 use candle_core::{CpuStorage, DType, Storage, Tensor, Var};
-use rayon::prelude::*;
+use parking_lot::Mutex;
 use rekindle_state::raw::memory;
 
 use super::number::{Deferred, Number};
@@ -75,8 +75,7 @@ fn fused<const K: usize>(
             values.into_iter().map(|values| values.chunks_mut(BLOCK)).collect();
         let mut next = |index: usize| blocks[index].next().unwrap_or_default();
         let shares = gradient.chunks(BLOCK).map(|g| (next(0), g, array::from_fn(|k| next(k + 1))));
-        let shares: Vec<_> = shares.collect();
-        shares.into_par_iter().for_each(|(weight, gradient, state)| {
+        share_out(shares, |(weight, gradient, state)| {
             // Wider registers round each operation alike, so the bits do not depend on them.
             pulp::Arch::new().dispatch(
                 #[inline(always)]
@@ -84,6 +83,16 @@ fn fused<const K: usize>(
             );
         });
     })
+}
+
+/// The caller works too. With a parallel iterator it would sleep and be woken once for each tensor.
+fn share_out<T>(shares: impl ExactSizeIterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+    let (workers, shares) = (rayon::current_num_threads().min(shares.len()), Mutex::new(shares));
+    let drain = || iter::from_fn(|| shares.lock().next()).for_each(&work);
+    rayon::in_place_scope(|scope| {
+        (1..workers).for_each(|_| scope.spawn(|_| drain()));
+        drain();
+    });
 }
 
 #[inline(always)]
