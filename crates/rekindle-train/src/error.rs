@@ -10,7 +10,7 @@ pub enum Error {
     /// Trainable parameters that the loss does not reach. No weight has changed.
     #[error(
         "{} got no gradient, and would never train. Most likely the path to the loss crosses an \
-         operation that candle cannot differentiate: its LayerNorm or RmsNorm (use this crate's), \
+         operation that candle cannot differentiate: its LayerNorm or RmsNorm (use rekindle's), \
          `softmax_last_dim` (use `softmax`), `rope` (use `rope_slow`) or `sdpa`. If it is meant \
          to be so, use `Params::freeze` or `Params::allow_missing_gradients`",
         some_of(parameters)
