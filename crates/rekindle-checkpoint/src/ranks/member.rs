@@ -14,12 +14,12 @@ use crate::{
     error::Failure,
     format::Id,
     load::Stored,
-    log::Entry,
+    log::{Entry, Record},
     mailbox::{self, Mailbox},
     save::{Capture, Rules},
     storage::Storage,
     threads,
-    writer::{Policy, Writer},
+    writer::{Policy, Writer, fenced},
 };
 
 type Receipt = Result<Part, Failure>;
@@ -190,14 +190,17 @@ fn report(
     receipt: &Receipt,
     timeout: Duration,
 ) -> Result<Arc<Entry>> {
-    let (mut is_posted, mut trouble) = (false, None);
+    let (mut is_posted, mut trouble, mut last_seq) = (false, None, mailbox.id.seq);
     // Rank 0 waits for one timeout, and then still has to commit.
     let outcome = mailbox.poll(timeout.saturating_mul(2), || {
         let posted = if is_posted { Ok(()) } else { mailbox.post(rank, receipt) };
         is_posted = posted.is_ok();
+        // A newer job sweeps the outcome away. One that was left before the takeover still counts.
+        let fence = is_taken_over(mailbox, &mut last_seq)
+            .then(|| fenced(mailbox.storage, mailbox.id.epoch));
         let outcome = mailbox.read::<Outcome>(0);
         trouble = posted.err().or(outcome.clone().err());
-        outcome.ok().flatten()
+        outcome.ok().flatten().or(fence.map(|fence| Err(Failure::from(&fence))))
     });
     outcome.map(|outcome| outcome.map_err(Error::from)).unwrap_or_else(|| {
         let (step, waited) = (mailbox.id.step, mailbox.opened.elapsed());
@@ -206,6 +209,17 @@ fn report(
             "rank 0 has not said in {waited:.0?} whether step {step} is committed{trouble}"
         )))
     })
+}
+
+/// Reads on in the log, for as far as the store answers.
+fn is_taken_over(mailbox: &Mailbox, last_seq: &mut u64) -> bool {
+    while let Ok(Some(record)) = Record::read(mailbox.storage, *last_seq + 1) {
+        if record.epoch != mailbox.id.epoch {
+            return true;
+        }
+        *last_seq += 1;
+    }
+    false
 }
 
 fn late(ranks: &[usize], mailbox: &Mailbox) -> Error {

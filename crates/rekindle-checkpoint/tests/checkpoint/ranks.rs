@@ -310,18 +310,19 @@ fn the_outcome_is_told_in_spite_of_a_failed_write_and_before_the_sweep() {
 }
 
 #[test]
-fn a_takeover_ends_the_wait_for_receipts() {
+fn a_takeover_ends_the_wait_for_receipts_and_for_an_outcome_that_it_has_swept() {
     let (client, (release, released)) = (Flaky::default(), mpsc::channel::<()>());
     let released = Arc::new(Mutex::new(released));
     job(2, |rank, ranks| {
         let own = client.other();
-        let mut run = join(&own.store(), ranks);
+        let mut run = join(&own.store(), ranks.timeout(Duration::from_secs(60)));
         if rank.index() == 1 {
             let (newer, released, once) = (client.store(), released.clone(), Once::new());
             own.on_call(move |_| {
                 once.call_once(|| {
-                    save_steps(&newer, [9]);
+                    save_steps(&newer, [8]);
                     released.lock().recv().unwrap();
+                    save_steps(&newer, [9]);
                 });
                 None
             });

@@ -208,7 +208,9 @@ fn requests_and_the_manifest_grow_no_faster_than_the_slices() -> Result<()> {
             // How often a rank looks for a message or a takeover goes by the clock, not by the ranks.
             let is_poll = match call.op {
                 Op::List => call.key.contains("ranks"),
-                Op::Get => call.key.ends_with("r0000.json") || call.key.ends_with("00000002.json"),
+                Op::Get => ["r0000.json", "00000002.json", "00000003.json"]
+                    .iter()
+                    .any(|end| call.key.ends_with(end)),
                 _ => false,
             };
             counter.fetch_add(usize::from(!is_poll), Ordering::Relaxed);
