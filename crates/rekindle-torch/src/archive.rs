@@ -82,22 +82,19 @@ fn list_zip(file: &File) -> Result<(HashMap<String, Arc<Storage>>, bool)> {
         })
     };
     let mut zip = ZipArchive::new(BufReader::new(file.cursor())).map_err(failed)?;
-    let mut listed = Vec::new();
-    let is_of_a_program = |name: &[u8]| name.ends_with(b"/constants.pkl");
-    if (0..zip.len())
-        .any(|index| zip.by_index_raw(index).is_ok_and(|entry| is_of_a_program(entry.name_raw())))
-    {
-        return Err(file.unsupported("is a TorchScript program; save its `state_dict()`"));
-    }
+    let (mut listed, mut is_packed) = (Vec::new(), false);
     for index in 0..zip.len() {
         let entry = zip.by_index_raw(index).map_err(failed)?;
-        if entry.compression() != CompressionMethod::Stored || entry.encrypted() {
-            return Err(
-                file.unsupported("is compressed, as no `torch.save` file is; unpack it first")
-            );
-        }
         let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
+        if name.ends_with("/constants.pkl") {
+            return Err(file.unsupported("is a TorchScript program; save its `state_dict()`"));
+        }
+        is_packed |= entry.compression() != CompressionMethod::Stored || entry.encrypted();
         listed.push((name, entry.data_start().unwrap_or(file.size), entry.size(), entry.crc32()));
+    }
+    // Only now, since a TorchScript program has compressed entries before the one that tells it.
+    if is_packed {
+        return Err(file.unsupported("is compressed, as no `torch.save` file is; unpack it first"));
     }
     // PyTorch can be told to write zeros in their place.
     let has_checksums = listed.iter().any(|(.., crc)| *crc != 0);

@@ -21,12 +21,17 @@ fn repro(directory: &Path, flags: &[&str]) -> Output {
         .unwrap()
 }
 
+fn write_python(directory: &Path, shell: &str) {
+    let python = directory.join("python");
+    fs::write(&python, format!("#!/bin/sh\n{shell}")).unwrap();
+    fs::set_permissions(&python, fs::Permissions::from_mode(0o755)).unwrap();
+}
+
 #[test]
 fn it_lists_writes_and_runs_nothing_unless_asked() {
     let directory = tempfile::tempdir().unwrap();
-    let (here, python) = (directory.path(), directory.path().join("python"));
-    fs::write(&python, "#!/bin/sh\ntouch ran; grep mended \"$1\"").unwrap();
-    fs::set_permissions(&python, fs::Permissions::from_mode(0o755)).unwrap();
+    let here = directory.path();
+    write_python(here, "touch ran; grep mended \"$1\"");
 
     assert!(
         text(&repro(here, &[TRACE, "--list"]).stdout)
@@ -57,10 +62,9 @@ fn it_lists_writes_and_runs_nothing_unless_asked() {
 #[test]
 fn the_script_ends_when_the_command_is_killed() {
     let directory = tempfile::tempdir().unwrap();
-    let (here, python) = (directory.path(), directory.path().join("python"));
+    let here = directory.path();
     // The pipe's reader sees its end only once every process that holds it has died.
-    fs::write(&python, "#!/bin/sh\nexec 3>pipe; sleep 600 & kill -s KILL $PPID; wait").unwrap();
-    fs::set_permissions(&python, fs::Permissions::from_mode(0o755)).unwrap();
+    write_python(here, "exec 3>pipe; sleep 600 & kill -s KILL $PPID; wait");
     assert!(Command::new("mkfifo").arg(here.join("pipe")).status().unwrap().success());
     let (pipe, (ended, has_ended)) = (here.join("pipe"), mpsc::channel());
     thread::spawn(move || ended.send(fs::read(pipe).unwrap()));
