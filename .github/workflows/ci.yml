@@ -30,7 +30,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-          # `cargo xtask compat` builds the released commit.
+          # `cargo xtask released-docs` reads the released commit.
           fetch-depth: 0
 
       - name: Install Rust

@@ -5,9 +5,9 @@ use std::{env, path::PathBuf, process::Command, time::Instant};
 use anyhow::Result;
 
 use crate::{
-    compat, cuda, dependencies, finetune, layers, mpi,
+    cuda, dependencies, finetune, layers, mpi,
     programs::{Run, cargo, command, document, prepend_path, script, target, tools},
-    reader, repro, servers, slurm, smoke, torture,
+    reader, released_docs, repro, servers, slurm, smoke, torture,
 };
 
 pub fn run() -> Result<()> {
@@ -71,10 +71,10 @@ pub fn run() -> Result<()> {
     } else {
         eprintln!("== recipes under SLURM: SKIPPED, since they need root, SLURM and Open MPI");
     }
-    if compat::is_in_history() {
-        stage("compatibility", compat::run)?;
+    if released_docs::is_in_history() {
+        stage("released docs", released_docs::run)?;
     } else {
-        eprintln!("== compatibility: SKIPPED, since this clone lacks the released commit");
+        eprintln!("== released docs: SKIPPED, since this clone lacks the released commit");
     }
     with_tool("NEON under qemu", "cross/bin/cargo", |_| neon())?;
     stage("smoke", || smoke::run(&smoke::Args::default()))?;

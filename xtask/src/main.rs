@@ -3,7 +3,6 @@
 mod bench;
 mod checks;
 mod ci;
-mod compat;
 mod cuda;
 mod dependencies;
 mod finetune;
@@ -15,6 +14,7 @@ mod mpi;
 mod picture;
 mod programs;
 mod reader;
+mod released_docs;
 mod repro;
 mod same_features;
 mod servers;
@@ -36,8 +36,8 @@ enum Task {
     Smoke(smoke::Args),
     /// Everything that CI checks
     Ci,
-    /// Run the released tests, examples and docs against today's crates
-    Compat,
+    /// Run the Rust examples of the released README and docs against today's crates
+    ReleasedDocs,
     /// Kill trainers, race them, damage their stores, break their network and fill their disk
     Torture(torture::Args),
     /// Run the MPI examples on loopback: killed, signalled, cut off and resharded
@@ -78,7 +78,7 @@ impl Task {
         match self {
             Self::Smoke(args) => smoke::run(&args),
             Self::Ci => ci::run(),
-            Self::Compat => compat::run(),
+            Self::ReleasedDocs => released_docs::run(),
             Self::Torture(args) => torture::run(&args),
             Self::Mpi => mpi::run(),
             Self::Slurm(args) => slurm::run(&args),

@@ -16,9 +16,3 @@ pub fn recreate_folder(folder: &Path) -> Result<()> {
 pub fn read_toml(path: impl AsRef<Path>) -> Result<DocumentMut> {
     Ok(fs::read_to_string(path)?.parse()?)
 }
-
-pub fn edit_toml(path: &Path, edit: impl FnOnce(&mut DocumentMut)) -> Result<()> {
-    let mut document = read_toml(path)?;
-    edit(&mut document);
-    Ok(fs::write(path, document.to_string())?)
-}

@@ -12,7 +12,6 @@ use std::{
 
 use anyhow::Result;
 pub use packages::{build_bench, build_examples};
-pub use sharded::resume_once;
 
 use crate::{
     checks::Checks,

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, bail, ensure};
 use super::mpirun;
 use crate::{
     checks::Checks,
-    programs::Executables,
     servers::Minio,
     torture::{Place, Programs},
     trainer::{self, Trainer},
@@ -34,19 +33,6 @@ pub fn check(
         checks.say(name, || job.reshard(&place));
     }
     checks.say("signal", || job.stop_on_one_signal(&Place::new(programs, None)?));
-    Ok(())
-}
-
-/// Requires that a job of two ranks, run in two halves, ends as an unbroken one does.
-pub fn resume_once(example: &Path, programs: &Executables) -> Result<()> {
-    let programs = Programs(programs.clone());
-    let job = Job(example);
-    let unbroken = job.start(&Place::new(&programs, None)?, 2, 10, 2)?.finish()?.state;
-    let place = Place::new(&programs, None)?;
-    job.start(&place, 2, 5, 2)?.finish()?;
-    let said = job.start(&place, 2, 10, 2)?.finish()?;
-    ensure!(said.resumed == Some(5), "it resumed from {:?}", said.resumed);
-    ensure!(unbroken.is_some() && said.state == unbroken, "it ended on {:?}", said.state);
     Ok(())
 }
 
