@@ -16,7 +16,6 @@ mod storage;
 mod base;
 
 pub use candle_core;
-pub use jiff;
 pub use object_store;
 pub use rekindle_runtime as runtime;
 pub use rekindle_state as state;
@@ -24,15 +23,10 @@ pub use rekindle_state::{
     Components, MetricHistory, Metrics, RestoreOptions, RestoreReport, Rng, Settings, Stateful,
     Value, candle_nn,
 };
-pub use serde_json;
 
 pub use api::{
     checkpoint::Checkpoint,
     checkpointer::Checkpointer,
-    compat::{
-        CheckpointManifest, ResumeCheckpoint, TrainingLoopState,
-        load_training_checkpoint_if_available, save_model_checkpoint,
-    },
     import::{ImportOptions, Imported},
     inspect::{
         ComponentInfo, Damage, Description, Diff, ExportOptions, Exported, Origin, SettingChange,
@@ -43,6 +37,10 @@ pub use api::{
     ranked_run::RankedRun,
     run::Run,
     store::Store,
+    syvain::{
+        CheckpointManifest, ResumeCheckpoint, TrainingLoopState,
+        load_training_checkpoint_if_available, save_model_checkpoint,
+    },
 };
 pub use base::{
     error::{Error, ErrorKind, Result},

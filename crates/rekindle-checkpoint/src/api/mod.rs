@@ -2,7 +2,6 @@
 
 pub mod checkpoint;
 pub mod checkpointer;
-pub mod compat;
 pub mod import;
 pub mod inspect;
 pub mod manage;
@@ -10,3 +9,4 @@ pub mod pick;
 pub mod ranked_run;
 pub mod run;
 pub mod store;
+pub mod syvain;

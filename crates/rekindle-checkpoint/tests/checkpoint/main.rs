@@ -2,7 +2,6 @@
 
 mod background;
 mod by_hand;
-mod compat;
 mod conformance;
 mod damage;
 mod fallback;
@@ -24,4 +23,5 @@ mod restore;
 mod retention;
 mod reuse;
 mod support;
+mod syvain;
 mod tensors;
