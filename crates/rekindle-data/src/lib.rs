@@ -11,7 +11,6 @@ mod order;
 mod tokens;
 
 pub use candle_core;
-pub use rekindle_state as state;
 pub use rekindle_state::{Stream, rand};
 
 pub use collate::Collate;

@@ -83,8 +83,8 @@ impl Lora {
 
     /// Applies this to each adapter's input. It is off in a model whose adapters are not variables,
     /// such as one that is built for evaluation from detached weights.
-    pub fn dropout(self, dropout: impl Into<Dropout>) -> Self {
-        Self { dropout: Some(dropout.into()), ..self }
+    pub fn dropout(self, dropout: Dropout) -> Self {
+        Self { dropout: Some(dropout), ..self }
     }
 
     /// Runs `build`, and adapts the selected layers that it makes on this thread.

@@ -17,13 +17,14 @@ pub use rekindle_train as train;
 /// What a training loop usually needs: `use rekindle::prelude::*`.
 pub mod prelude {
     pub use rekindle_checkpoint::{Checkpointer, Keep, Pick, Ranks, SaveOptions, Store};
+    pub use rekindle_nn::Dropout;
     pub use rekindle_runtime::{Collectives, Rank, StopSignal, select_device};
     pub use rekindle_state::{
         Base, Components, Placement, RestoreOptions, Rng, Settings, Stateful, Value, fingerprint,
     };
     pub use rekindle_train::{
-        Adam, AdamConfig, AdamW, Clipping, Dropout, Gradients, Group, Optimizer, Params, Rates,
-        Sampler, Schedule, Sgd, SgdConfig, TrainingState,
+        Adam, AdamConfig, AdamW, Clipping, Gradients, Group, Optimizer, Params, Rates, Sampler,
+        Schedule, Sgd, SgdConfig, TrainingState,
     };
 }
 

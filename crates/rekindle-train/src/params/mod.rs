@@ -3,15 +3,11 @@ mod base;
 mod init;
 mod registry;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fmt,
-    sync::{Arc, PoisonError},
-};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use backend::Backend;
 use candle_core::{DType, Device, Tensor, Var};
-use candle_nn::{VarBuilder, VarMap};
+use candle_nn::VarBuilder;
 use parking_lot::Mutex;
 use registry::Registry;
 use rekindle_state::{Base, Integrity, Placement, Restored, Role, State, Stateful};
@@ -128,27 +124,6 @@ impl Params {
     #[must_use]
     pub fn with_base(self, base: Base) -> Self {
         self.registry.lock().base = Some(base);
-        self
-    }
-
-    /// Takes over the variables that a `VarMap` holds now, without copying them. Two names for one
-    /// variable become a [tie](Self::tie).
-    #[must_use]
-    pub fn adopting(self, var_map: &VarMap) -> Self {
-        let vars = var_map.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
-        // In name order, so that the same name owns a shared variable in every run.
-        let vars = BTreeMap::from_iter(vars);
-        let mut owners = HashMap::new();
-        let mut registry = self.registry.lock();
-        for (name, var) in vars {
-            let owner = owners.entry(var.id()).or_insert_with(|| name.clone());
-            if *owner == name {
-                registry.vars.insert(name, var);
-            } else {
-                registry.aliases.insert(name, owner.clone());
-            }
-        }
-        drop(registry);
         self
     }
 

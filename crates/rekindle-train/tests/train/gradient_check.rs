@@ -2,6 +2,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 use candle_core::{Module, ModuleT};
 use candle_nn::{Init, VarBuilder};
+use rekindle_nn::{Dropout, LayerNorm, RmsNorm};
 use rekindle_train::state::{Components, fingerprint};
 
 use super::*;

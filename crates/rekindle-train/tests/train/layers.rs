@@ -1,4 +1,5 @@
 use candle_core::{Module, ModuleT};
+use rekindle_nn::{Dropout, layer_norm, rms_norm};
 
 use super::*;
 

@@ -186,7 +186,6 @@ fn weights_are_there_while_the_model_is_built_and_only_new_names_are_seeded() ->
     for params in [
         fresh().starting_from(from_checkpoint),
         fresh().starting_from(candle_core::safetensors::load(&file, CPU)?),
-        fresh().adopting(&pretrained),
     ] {
         params.freeze(|name| name.starts_with("base."));
         let layer = linear(4, 4, params.builder().pp("base"))?;
