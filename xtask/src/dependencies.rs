@@ -15,7 +15,7 @@ pub const LIBRARIES: [(&str, &[&str], &[&str]); 13] = [
     ("rekindle-state", &["device"], STORAGE),
     ("rekindle-diagnostics", &["runtime"], STORAGE),
     ("rekindle-nn", &["device", "state"], STORAGE),
-    ("rekindle-curves", &["device", "state"], STORAGE),
+    ("rekindle-curves", &["device", "runtime", "state"], STORAGE),
     ("rekindle-data", &["device", "state"], STORAGE),
     ("rekindle-train", &["data", "device", "nn", "runtime", "state"], STORAGE),
     ("rekindle-checkpoint", &["device", "runtime", "state"], CLOUDS),

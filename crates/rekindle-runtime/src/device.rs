@@ -2,7 +2,7 @@ use std::{env, fmt, panic, str::FromStr};
 
 use candle_core::{DType, Device, Tensor, utils};
 
-use crate::{Error, Rank, Result};
+use crate::{Error, Rank, Result, warn};
 
 /// Opens the device that `REKINDLE_DEVICE` names, or else the best one that works: CUDA, then
 /// Metal, then the CPU. Under a launcher, the CUDA device is the [local rank](Rank::local)'s, unless
@@ -125,7 +125,7 @@ impl DeviceChoice {
             }
             // A build for a GPU that ends up on the CPU is rarely what anyone wanted.
             if name.missing_feature().is_none() {
-                tracing::warn!("passed over {name}: {reason}");
+                warn(format_args!("passed over {name}: {reason}"));
             } else {
                 tracing::info!("passed over {name}: {reason}");
             }

@@ -7,6 +7,7 @@ mod error;
 mod rank;
 mod run_id;
 mod stop;
+mod warning;
 
 pub use candle_core;
 
@@ -17,6 +18,7 @@ pub use error::{Error, Result};
 pub use rank::Rank;
 pub use run_id::generate_run_id;
 pub use stop::StopSignal;
+pub use warning::warn;
 
 /// The series of candle that this release is built on. candle has no such constant of its own.
 pub const CANDLE_VERSION: &str = "0.11";

@@ -1,6 +1,6 @@
 //! The two calls of syvain-training-utils, over the same writer and reader as everything else.
 
-use rekindle_runtime::Rank;
+use rekindle_runtime::{Rank, warn};
 use rekindle_state::{RestoreOptions, Stateful, raw::Live};
 use serde::{Deserialize, Serialize};
 
@@ -222,7 +222,9 @@ fn take_over(store: &Store, checkpoint: &ResumeCheckpoint, capture: &Capture) ->
     if let Some(head) = leader.writer.history().head() {
         match committed_manifest(&store.storage, head) {
             Ok(manifest) => leader.writer.recorder.inherit(&manifest),
-            Err(error) if error.is_damage() => tracing::warn!("earlier metrics are lost: {error}"),
+            Err(error) if error.is_damage() => {
+                warn(format_args!("earlier metrics are lost: {error}"))
+            }
             Err(error) => return Err(error),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rekindle_runtime::warn;
 use rekindle_state::Difference;
 use serde::{Deserialize, Serialize};
 
@@ -89,7 +90,7 @@ impl Claimant {
                 self.log.catch_up()
             }
             ErrorKind::Corrupt if self.may_fall_back => {
-                tracing::warn!("falling back past step {}: {error}", entry.id.step);
+                warn(format_args!("falling back past step {}: {error}", entry.id.step));
                 self.skipped.push((entry, error));
                 Ok(())
             }

@@ -5,6 +5,7 @@
 
 use std::{collections::BTreeMap, io::Write, slice};
 
+use rekindle_runtime::warn;
 use rekindle_state::{Event, raw::Delta};
 
 use crate::{
@@ -170,7 +171,7 @@ fn drop_damaged(
     };
     let damage = threads::map(storage.profile().readers, listed, check)?;
     for (id, error) in damage.into_iter().flatten() {
-        tracing::warn!("the history of metrics goes on with a gap: {error}");
+        warn(format_args!("the history of metrics goes on with a gap: {error}"));
         let text = format!("values up to here are lost: {} was damaged", segment::key(id));
         new.added.insert_event(Event::new(id.step, "history", text));
         listed.retain(|segment| segment.id != id);

@@ -5,6 +5,8 @@ use std::{
     sync::Arc,
 };
 
+use rekindle_runtime::warn;
+
 use crate::{
     Error, Result,
     format::{Entry, Id},
@@ -254,7 +256,7 @@ impl Retention {
 
     fn warn(&mut self, message: String) {
         if !self.warned.contains(&message) {
-            tracing::warn!("{message}");
+            warn(&message);
             self.warned.insert(message);
         }
     }

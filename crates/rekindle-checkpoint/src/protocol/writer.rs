@@ -7,6 +7,8 @@ use std::{
     sync::Arc,
 };
 
+use rekindle_runtime::warn;
+
 use crate::{
     Error, ErrorKind, Result,
     base::nonce::nonce,
@@ -184,7 +186,7 @@ impl Writer {
     /// Leftovers cost only space, so a failure here does not fail a save.
     pub fn sweep(&mut self) {
         if let Err(error) = self.sweeper.sweep(&mut self.log) {
-            tracing::warn!("old files were left in place: {error}");
+            warn(format_args!("old files were left in place: {error}"));
         }
     }
 

@@ -8,6 +8,7 @@ use std::{
 
 use futures::channel::oneshot;
 use rekindle_device::Limits;
+use rekindle_runtime::warn;
 use rekindle_state::{MetricHistory, Stateful};
 use serde::{Deserialize, Serialize};
 
@@ -382,7 +383,7 @@ impl<P: Peers> Drop for Driver<P> {
         // The loop may be panicking already, and a second panic would abort the process.
         let join = AssertUnwindSafe(|| pollster::block_on(self.join_or_give_up()));
         if let Ok(Err(error)) = panic::catch_unwind(join) {
-            tracing::error!("a background save failed: {error}");
+            warn(format_args!("a background save failed: {error}"));
         }
     }
 }

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
-use rekindle_runtime::CANDLE_VERSION;
+use rekindle_runtime::{CANDLE_VERSION, warn};
 use rekindle_state::{Event, raw::Delta};
 
 use super::{
@@ -126,7 +126,7 @@ impl Leader {
     pub(super) fn clear_mailboxes(&self) {
         let epoch = self.writer.history().last.epoch;
         if let Err(error) = mailbox::clear(self.writer.storage(), |id| id.epoch <= epoch) {
-            tracing::warn!("old files were left in place: {error}");
+            warn(format_args!("old files were left in place: {error}"));
         }
     }
 
@@ -253,7 +253,7 @@ fn announce(mailbox: &Mailbox, outage: &Outage, outcome: &Result<Arc<Entry>>) {
         }
     }
     if let Err(error) = posted.and_then(|()| mailbox.delete_receipts()) {
-        tracing::warn!("while telling the ranks the outcome of {}: {error}", mailbox.id);
+        warn(format_args!("while telling the ranks the outcome of {}: {error}", mailbox.id));
     }
 }
 

@@ -7,6 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rekindle_runtime::warn;
 
 use crate::{Error, ErrorKind, Result, storage::Storage};
 
@@ -124,7 +125,7 @@ impl Outage {
     fn record_failure(&self, error: Error) -> Duration {
         let mut status = self.status.lock();
         if status.since.is_none() {
-            tracing::warn!("the save is retried until the store is back: {error}");
+            warn(format_args!("the save is retried until the store is back: {error}"));
         }
         let first_failure = Instant::now() - self.storage.backend.unanswered_for();
         status.error = Some(error);
@@ -134,7 +135,7 @@ impl Outage {
     fn record_end(&self, has_succeeded: bool) {
         let since = self.status.lock().since.take();
         if let Some(since) = since.filter(|_| has_succeeded) {
-            tracing::warn!("{} is back after {:.0?}", self.storage, since.elapsed());
+            warn(format_args!("{} is back after {:.0?}", self.storage, since.elapsed()));
         }
     }
 }

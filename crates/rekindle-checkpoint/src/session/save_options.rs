@@ -1,5 +1,7 @@
 use std::collections::BTreeMap;
 
+use rekindle_runtime::warn;
+
 use crate::{Error, Result, base::name::check_name, protocol::recorder::MAX_METRICS};
 
 /// What is particular to one save.
@@ -46,7 +48,7 @@ impl SaveOptions {
         if value.is_finite() {
             self.metrics.insert(name, value);
         } else {
-            tracing::warn!("metric `{name}` is {value}, and is not recorded");
+            warn(format_args!("metric `{name}` is {value}, and is not recorded"));
         }
         self
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use rekindle_device::Snapshot;
-use rekindle_runtime::Rank;
+use rekindle_runtime::{Rank, warn};
 use rekindle_state::raw::Feed;
 use serde::{Deserialize, Serialize};
 
@@ -175,7 +175,7 @@ impl Saver {
         if self.rank.world_size() > 1
             && let Err(error) = &saved
         {
-            tracing::error!("{error}");
+            warn(error);
         }
         saved
     }
@@ -198,7 +198,7 @@ impl Saver {
         let manifest = match opened {
             Ok(manifest) => manifest,
             Err(error) if error.is_damage() => {
-                tracing::warn!("step {} is saved again: {error}", capture.step);
+                warn(format_args!("step {} is saved again: {error}", capture.step));
                 return Ok(false);
             }
             // The save that follows finds out who dropped it.

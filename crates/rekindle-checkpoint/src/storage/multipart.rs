@@ -8,6 +8,7 @@ use std::{
 };
 
 use object_store::MultipartUpload;
+use rekindle_runtime::warn;
 use tokio::{sync::Semaphore, task::JoinHandle};
 
 use super::{
@@ -58,7 +59,7 @@ async fn abort(mut upload: Box<dyn MultipartUpload>, unfinished: VecDeque<PartIn
     }
     futures::future::join_all(unfinished).await;
     if upload.abort().await.is_err() {
-        tracing::warn!("an upload could not be aborted; a lifecycle rule removes its parts");
+        warn(format_args!("an upload could not be aborted; a lifecycle rule removes its parts"));
     }
 }
 

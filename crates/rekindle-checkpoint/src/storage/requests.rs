@@ -11,6 +11,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rekindle_runtime::warn;
 use tokio::runtime::Runtime;
 
 use super::health::Health;
@@ -103,7 +104,7 @@ impl Requests {
         let mut last_warning = self.last_warning.lock();
         if last_warning.is_none_or(|last| last.elapsed() >= TIME_BETWEEN_WARNINGS) {
             *last_warning = Some(Instant::now());
-            tracing::warn!("still trying after {waited:.0?}: {}", self.explain(error));
+            warn(format_args!("still trying after {waited:.0?}: {}", self.explain(error)));
         }
     }
 }

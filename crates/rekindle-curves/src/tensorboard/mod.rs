@@ -15,6 +15,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rekindle_runtime::warn;
 use rekindle_state::{Change, MetricHistory, Metrics};
 
 use crate::{Error, Result};
@@ -105,7 +106,7 @@ impl TensorBoard {
         let mut writer = Some(self);
         metrics.observe(move |change| {
             if let Some(Err(error)) = writer.as_mut().map(|writer| writer.apply(change)) {
-                tracing::warn!("TensorBoard is no longer updated: {error}");
+                warn(format_args!("TensorBoard is no longer updated: {error}"));
                 writer = None;
             }
             Ok(())

@@ -81,10 +81,9 @@ impl<B> Stateful for Loader<B> {
 
         self.skips = value.skipped;
         for batches in &self.requested_skips {
-            match self.skips.check_not_taken(batches, value.batches) {
-                Ok(()) => self.skips.insert(batches.clone()),
-                // Failing here would leave the whole state unusable, so `next_batch` does.
-                Err(error) => tracing::warn!("{error}"),
+            // Failing here would leave the whole state unusable, so `next_batch` does.
+            if self.skips.check_not_taken(batches, value.batches).is_ok() {
+                self.skips.insert(batches.clone());
             }
         }
         Ok(())

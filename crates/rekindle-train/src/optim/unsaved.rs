@@ -1,4 +1,5 @@
 use candle_core::backprop::GradStore;
+use rekindle_runtime::warn;
 use rekindle_state::{Restored, State, Stateful};
 use serde::Serialize;
 
@@ -68,7 +69,7 @@ impl<O> Stateful for StateNotSaved<O> {
     }
 
     fn restore(&mut self, _: &Restored<'_>) -> rekindle_state::Result<()> {
-        tracing::warn!("the optimizer's state was not saved, and starts afresh");
+        warn(format_args!("the optimizer's state was not saved, and starts afresh"));
         Ok(())
     }
 }

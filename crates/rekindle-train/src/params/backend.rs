@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Device, Shape, Tensor, Var};
 use candle_nn::{Init, var_builder::SimpleBackend};
+use rekindle_runtime::warn;
 use rekindle_state::{Placement, Rng, Role, raw::whole_dims};
 
 use super::{Params, Registry, init};
@@ -138,10 +139,10 @@ impl Registry {
             && !is_meant_to_be_zero
             && self.role(name) == Role::Trainable
         {
-            tracing::warn!(
+            warn(format_args!(
                 "`{name}` starts as a trainable zero; if the model meant to load it, give it in \
                  `Params::starting_from`"
-            );
+            ));
             self.zeros.insert(name.to_owned());
         }
         self.seeded.insert(name.to_owned());

@@ -2,6 +2,8 @@
 
 use std::mem;
 
+use rekindle_runtime::warn;
+
 use super::TrainingState;
 use crate::{Optimizer, Rates};
 
@@ -29,7 +31,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         let text = format!(
             "the schedule goes on at a learning rate of {next:e}, and the imported run was at {imported:?}"
         );
-        tracing::warn!("after step {step}, {text}");
+        warn(format_args!("after step {step}, {text}"));
         Some(text)
     }
 }

@@ -10,6 +10,7 @@ use std::fmt;
 pub use non_finite::NonFinite;
 use progress::Progress;
 use rekindle_data::Loader;
+use rekindle_runtime::warn;
 use rekindle_state::{Integrity, MODEL, Metrics, Restored, Rng, Settings, State, Stateful};
 use serde::Serialize;
 
@@ -92,7 +93,7 @@ impl<O: Optimizer> TrainingState<O> {
         };
         if let Err(error) = state.prepare_for_batch() {
             // The first step tries again, and returns the error.
-            tracing::warn!("cannot prepare the device: {error}");
+            warn(format_args!("cannot prepare the device: {error}"));
         }
         state
     }

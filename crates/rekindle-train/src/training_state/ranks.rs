@@ -1,6 +1,6 @@
 //! The step's decisions, which are those of the whole job if it has several ranks.
 
-use rekindle_runtime::{Collectives, Rank};
+use rekindle_runtime::{Collectives, Rank, warn};
 use rekindle_state::{Placement, raw::whole_dims};
 use serde::{Deserialize, Serialize};
 
@@ -167,10 +167,10 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         }
         // In a single process, a private parameter is like any other.
         if placement == Placement::Private && self.step() == 0 {
-            tracing::warn!(
+            warn(format_args!(
                 "`{name}` is private, so on several ranks each would clip by another norm, and the \
                  replicas would drift; add `with_collectives`"
-            );
+            ));
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! One batch: from its loss to the update.
 
 use candle_core::{Device, Tensor};
+use rekindle_runtime::warn;
 
 use super::{
     NonFinite, TrainingState,
@@ -216,7 +217,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
                 let culprit =
                     parameter.map_or("its loss".into(), |name| format!("the gradient of `{name}`"));
                 let text = format!("batch {batch} is skipped, since {culprit} is not finite");
-                tracing::warn!("after step {step}, {text}");
+                warn(format_args!("after step {step}, {text}"));
                 position.skipped += 1;
                 position.skipped_in_a_row += 1;
                 self.pass_over()?;

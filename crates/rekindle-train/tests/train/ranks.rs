@@ -11,9 +11,9 @@ use std::{
 
 use candle_core::Module;
 use candle_nn::{Init, Linear, linear};
+use rekindle_runtime::{Collectives, Rank};
 use rekindle_train::{
     data::{Loader, from_fn},
-    runtime::{Collectives, Rank},
     state::{Placement, fingerprint},
 };
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use candle_core::Device;
 use rekindle_device::{Identity, overlap};
-use rekindle_runtime::Rank;
+use rekindle_runtime::{Rank, warn};
 use rekindle_state::{
     Difference, RestoreOptions, RestoreReport, Stateful,
     raw::{Live, Plan, Target},
@@ -111,11 +111,11 @@ impl RestorePlan {
         let report = self.plan.finish(state)?;
         if let [first, rest @ ..] = &report.reassigned[..] {
             let ranks = self.stored.manifest.world_size;
-            tracing::warn!(
+            warn(format_args!(
                 "the checkpoint is from {ranks} ranks, so `{first}` and {} more private to a rank \
                  could not be resharded; rank r has got those of rank r % {ranks}",
                 rest.len()
-            );
+            ));
         }
         Ok(report)
     }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use candle_core::DType;
+use rekindle_runtime::warn;
 
 use super::{Blob, Capture, Part};
 use crate::{
@@ -114,11 +115,11 @@ impl Baseline {
             if size == Some(self.files[key].size) {
                 stored.insert(key);
             } else {
-                tracing::warn!(
+                warn(format_args!(
                     "{} is missing or has changed in size, so its tensors are written again; older \
                      checkpoints that need it are damaged",
                     storage.locate(key)
-                );
+                ));
             }
         }
         Ok(stored)

@@ -14,6 +14,7 @@ use std::{io, thread, time::Duration};
 pub use anchor::{Anchor, fenced};
 pub use history::History;
 pub use lineage::Lineage;
+use rekindle_runtime::warn;
 use survey::Survey;
 
 use crate::{
@@ -236,7 +237,7 @@ impl Log {
             self.storage.sync_directory("")?;
             self.require_conditional_writes(bytes, previous.as_ref())?;
         } else if let Err(error) = pointed {
-            tracing::warn!("the record is committed, but: {error}");
+            warn(format_args!("the record is committed, but: {error}"));
         }
         Ok(true)
     }

@@ -3,6 +3,8 @@
 //! No write can depend on another file, so the store may be replaced between a check and a write.
 //! The caller is about to report its fence, so a failure here is only a warning.
 
+use rekindle_runtime::warn;
+
 use super::{Anchor, survey};
 use crate::{
     Result,
@@ -39,9 +41,9 @@ fn point_at_last_record(storage: &Storage) -> Result<()> {
 
 fn warn_if_failed(storage: &Storage, outcome: Result<()>) {
     if let Err(error) = outcome {
-        tracing::warn!(
+        warn(format_args!(
             "this process may have left a file in the new store at {storage}; check it with \
              `rekindle verify --all`: {error}"
-        );
+        ));
     }
 }

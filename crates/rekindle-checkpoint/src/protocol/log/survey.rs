@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, io};
 
+use rekindle_runtime::warn;
+
 use super::{History, misplaced};
 use crate::{
     Error, ErrorKind, Result,
@@ -54,12 +56,12 @@ impl Survey {
     pub fn warn_of_uncommitted(&self, storage: &Storage, last: &Record) {
         for id in self.directories.iter().filter(|id| last.precedes(**id)) {
             if let Ok(Some(_)) = storage.size(&id.manifest_key()) {
-                tracing::warn!(
+                warn(format_args!(
                     "{} was written but is not committed, and a trainer will delete it. That is \
                      right if its save was killed, and no matter if it is still under way; but if \
                      this store is a copy, finish copying it first",
                     storage.locate(&id.directory())
-                );
+                ));
             }
         }
     }
@@ -167,7 +169,7 @@ pub fn has_log(storage: &Storage) -> Result<bool> {
         Err(error) => match error.kind() {
             io::ErrorKind::NotADirectory | io::ErrorKind::NotFound => Ok(false),
             io::ErrorKind::PermissionDenied => {
-                tracing::warn!("{storage} is passed over: {error}");
+                warn(format_args!("{storage} is passed over: {error}"));
                 Ok(false)
             }
             _ => Err(storage.failed("list", "", error)),
