@@ -1,6 +1,7 @@
 //! `STORE` and `STORE@CHECKPOINT` on the command line.
 
 use std::{
+    env,
     ffi::OsString,
     path::{Path, PathBuf},
 };
@@ -117,6 +118,21 @@ impl Access {
     pub fn checkpoint(&self, location: &Location) -> Result<Checkpoint> {
         Ok(self.open(location)?.checkpoint(location.pick())?)
     }
+}
+
+/// Takes out of clap's message whatever was typed after an `--option`. With a slip such as a space
+/// in place of the `=`, clap would call a key an unexpected argument, and repeat it.
+pub fn hide_option_values(mut message: String) -> String {
+    let arguments = env::args_os().map(|argument| argument.to_string_lossy().into_owned());
+    let mut follows_option = false;
+    for argument in arguments {
+        if argument.starts_with("--") {
+            follows_option = argument.starts_with("--op");
+        } else if follows_option {
+            message = message.replace(&format!("'{argument}'"), "'[hidden]'");
+        }
+    }
+    message
 }
 
 /// Runs a command again if a trainer has dropped its checkpoint meanwhile. The head is then a newer

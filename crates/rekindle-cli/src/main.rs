@@ -78,7 +78,7 @@ fn main() -> ExitCode {
         }
         // clap's own code for bad flags is 2, which here means that a check failed.
         Err(error) if error.use_stderr() => {
-            let message = error.render().to_string();
+            let message = location::hide_option_values(error.render().to_string());
             let output = Output { json: std::env::args_os().any(|argument| argument == "--json") };
             output.fail(&anyhow::anyhow!("{}", message.trim_start_matches("error: ").trim_end()))
         }

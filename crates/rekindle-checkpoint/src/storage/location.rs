@@ -2,7 +2,7 @@
 
 use std::path::{self, Path};
 
-use super::{Options, Storage, local::LocalBackend};
+use super::{Options, Storage, local::LocalBackend, secrets::describe_option};
 use crate::{Error, ErrorKind, Result};
 
 /// Each scheme, and the feature that it needs.
@@ -40,9 +40,10 @@ impl Storage {
 }
 
 fn directory(location: &Path, options: Options) -> Result<Storage> {
-    if let Some((name, _)) = options.first() {
+    if let Some((name, value)) = options.first() {
         return Err(Error::invalid(format_args!(
-            "{location:?} is a directory, which takes no option such as `{name}`; leave it out"
+            "{} is for a cloud, and {location:?} is a directory; leave it out",
+            describe_option(name, value)
         )));
     }
     // The program may change its working directory later.

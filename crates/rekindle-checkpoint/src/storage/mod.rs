@@ -11,6 +11,7 @@ mod multipart;
 mod object;
 mod parts;
 mod requests;
+mod secrets;
 
 use std::{
     fmt,

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use rekindle_runtime::warn;
 use tokio::runtime::Runtime;
 
-use super::health::Health;
+use super::{health::Health, secrets};
 use crate::base::threads;
 
 /// `object_store` does not retry a cut listing, a reset or a 409, so every request gets these.
@@ -92,10 +92,7 @@ impl Requests {
         {
             text = format!("{text} ({root})");
         }
-        text = without_xml(&text);
-        for secret in &self.secrets {
-            text = text.replace(secret, "[hidden]");
-        }
+        text = secrets::hide(&without_xml(&text), &self.secrets);
         let one_line = Vec::from_iter(text.split_whitespace()).join(" ");
         io::Error::new(kind(error), one_line)
     }

@@ -109,3 +109,37 @@ fn a_connection_string_with_a_signature_needs_no_account_name() {
     let request = requests.try_iter().last().unwrap();
     assert!(request.contains("GET /me/b/run/") && request.contains("sig=s%2Becret"), "{request}");
 }
+
+#[test]
+fn a_signature_with_bare_slashes_is_not_shown_when_the_url_is_echoed() {
+    let (url, requests) = mock();
+    let connection =
+        format!("BlobEndpoint={url}/me;SharedAccessSignature=sv=1&sig=t0p/s3cret/k3y=");
+    let error = error_of("ls az://b/run", &[("AZURE_STORAGE_CONNECTION_STRING", &connection)]);
+    assert!(requests.try_iter().last().unwrap().contains("s3cret"));
+    assert!(error.contains("Denied"), "{error}");
+    assert!(["t0p", "s3cret", "k3y"].iter().all(|part| !error.contains(part)), "{error}");
+}
+
+#[test]
+fn a_mistyped_option_does_not_show_the_key() {
+    let (url, _requests) = mock();
+    let connection = format!("AccountName=me;AccountKey=a2V5;BlobEndpoint={url}/me");
+    let variables = [("AZURE_STORAGE_CONNECTION_STRING", &*connection)];
+    for store in ["az://b/run", "some/directory"] {
+        for option in [
+            "--option c2VjcmV0==",
+            "--option access_key:c2VjcmV0==",
+            "--option access_key c2VjcmV0==",
+            "--option access_key= c2VjcmV0==",
+            "--option=access_key c2VjcmV0==",
+            "--option acess_key=c2VjcmV0==",
+            "--options access_key=c2VjcmV0==",
+            "--options=access_key=c2VjcmV0==",
+        ] {
+            let error = error_of(&format!("ls {store} {option}"), &variables);
+            assert!(!error.contains("c2VjcmV0"), "{option}: {error}");
+        }
+    }
+    assert!(error_of("ls az://b/run --option timeuot=5s", &variables).contains("`timeuot`"));
+}

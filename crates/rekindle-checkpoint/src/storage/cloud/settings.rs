@@ -2,10 +2,13 @@
 
 use std::{collections::HashMap, env, hash::Hash, str::FromStr};
 
-use url::Url;
+use url::{Url, form_urlencoded};
 
 use super::is_plain;
-use crate::{Error, Result, storage::Options};
+use crate::{
+    Error, Result,
+    storage::{Options, secrets::describe_option},
+};
 
 /// One of `object_store`'s configuration keys.
 pub trait Key: FromStr + AsRef<str> + Copy + Eq + Hash {}
@@ -48,8 +51,9 @@ impl<K: Key> Settings<K> {
         for (name, value) in options {
             let key: K = name.to_lowercase().parse().map_err(|_| {
                 Error::invalid(format_args!(
-                    "`{name}` is not an option of this kind of store; the options are \
-                     `object_store`'s configuration keys, such as `timeout`"
+                    "{} is not one that this kind of store has; the options are \
+                     `object_store`'s configuration keys, such as `timeout`",
+                    describe_option(name, value)
                 ))
             })?;
             given.insert(key, value.trim().to_owned());
@@ -105,9 +109,13 @@ impl<K: Key> Settings<K> {
                 continue;
             }
             secrets.push(value.clone());
-            // An Azure token is a query, which may be sent in another order. Its `sig` is what counts.
-            if let Some(signature) = value.split(['&', '?']).find(|pair| pair.starts_with("sig=")) {
+            // An Azure token is a query. A server may quote its signature alone, escaped or not.
+            for pair in value.split(['&', '?']) {
+                let Some(signature) = pair.strip_prefix("sig=") else { continue };
                 secrets.push(signature.to_owned());
+                let keeping_plus = signature.replace('+', "%2B");
+                let unescaped = form_urlencoded::parse(keeping_plus.as_bytes());
+                secrets.extend(unescaped.map(|(text, _)| text.into_owned()));
             }
         }
         // Hiding a word as short as `key` would only garble the message.
