@@ -9,12 +9,18 @@ use std::cell::Cell;
 use serde::ser::{self, Error as _, Serialize};
 use twox_hash::XxHash3_128;
 
-use super::{Error, Result};
+use super::{
+    Error, Result,
+    text::{MAX_DEPTH, too_deep},
+};
 
 /// Numbers of ten digits would fill a manifest at this count.
 const MAX_ITEMS: usize = 50_000_000;
 /// The limit on a whole manifest.
 const MAX_TEXT: usize = 512 << 20;
+/// This bounds the recursion, and so the stack. It is above the limit on levels of JSON, since serde
+/// also has wrappers, such as `Some`, that add no level there.
+const MAX_RECURSION: usize = 4 * MAX_DEPTH;
 
 /// Sequences and maps count in any order, since hash sets and maps read back in another.
 pub fn of<T: Serialize + ?Sized>(value: &T) -> Result<u64> {
@@ -26,9 +32,22 @@ pub fn of<T: Serialize + ?Sized>(value: &T) -> Result<u64> {
 struct Digester {
     items: Cell<usize>,
     text: Cell<usize>,
+    depth: Cell<usize>,
 }
 
 impl Digester {
+    /// The hash of a value within another.
+    fn nested<T: Serialize + ?Sized>(&self, value: &T) -> Result<u64> {
+        let depth = self.depth.get();
+        if depth == MAX_RECURSION {
+            return Err(too_deep());
+        }
+        self.depth.set(depth + 1);
+        let hash = value.serialize(self);
+        self.depth.set(depth);
+        hash
+    }
+
     fn count_items(&self, count: usize) -> Result<()> {
         self.require_room_for(count)?;
         self.items.set(self.items.get() + count);
@@ -115,7 +134,7 @@ impl<'a> ser::Serializer for &'a Digester {
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<u64> {
-        Ok(join(hash("some"), value.serialize(self)?))
+        Ok(join(hash("some"), self.nested(value)?))
     }
 
     fn serialize_unit(self) -> Result<u64> {
@@ -131,7 +150,7 @@ impl<'a> ser::Serializer for &'a Digester {
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &str, value: &T) -> Result<u64> {
-        Ok(join(hash(name), value.serialize(self)?))
+        Ok(join(hash(name), self.nested(value)?))
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
@@ -142,7 +161,7 @@ impl<'a> ser::Serializer for &'a Digester {
         value: &T,
     ) -> Result<u64> {
         let tag = join(hash(name), hash(variant));
-        Ok(join(tag, value.serialize(self)?))
+        Ok(join(tag, self.nested(value)?))
     }
 
     fn serialize_seq(self, len: Option<usize>) -> Result<Compound<'a>> {
@@ -200,7 +219,7 @@ struct Compound<'a> {
 impl Compound<'_> {
     fn add<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<()> {
         self.digester.count_items(1)?;
-        let item = join(self.key, value.serialize(self.digester)?);
+        let item = join(self.key, self.digester.nested(value)?);
         if self.is_ordered {
             self.hash = join(self.hash, item);
         } else {
@@ -240,7 +259,7 @@ impl ser::SerializeMap for Compound<'_> {
     type Error = Error;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<()> {
-        self.key = key.serialize(self.digester)?;
+        self.key = self.digester.nested(key)?;
         Ok(())
     }
 

@@ -154,3 +154,28 @@ fn stored_text_is_equal_whatever_its_indentation_and_the_order_of_its_maps() {
     assert_ne!(live, stored(r#"{"a":[1],"b":[3]}"#));
     assert!(serde_json::from_str::<JsonText>("[1e999]").is_err());
 }
+
+#[test]
+fn a_value_that_would_overflow_the_stack_is_refused() {
+    /// Only its depth is held, so dropping it does not recurse.
+    #[derive(Clone, Copy, Deserialize)]
+    struct Nested {
+        depth: usize,
+        in_lists: bool,
+    }
+
+    impl Serialize for Nested {
+        fn serialize<S: serde::Serializer>(&self, to: S) -> std::result::Result<S::Ok, S::Error> {
+            let Some(depth) = self.depth.checked_sub(1) else { return to.serialize_unit() };
+            let inner = Self { depth, ..*self };
+            if self.in_lists { [inner].serialize(to) } else { Some(inner).serialize(to) }
+        }
+    }
+
+    for in_lists in [true, false] {
+        let value = Nested { depth: 200_000, in_lists };
+        assert!(encode(&value).unwrap_err().to_string().contains("nested over 100"));
+        assert!(encode_restorable(&value).unwrap_err().to_string().contains("nested over 100"));
+    }
+    assert!(encode(&Nested { depth: 100, in_lists: true }).is_ok());
+}

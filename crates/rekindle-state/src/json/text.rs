@@ -6,7 +6,13 @@ use serde_json::value::RawValue;
 use super::{Error, Json, Result, canonical, depth::Depth};
 
 /// `serde_json` reads 128 levels, and a manifest needs a few for itself.
-const MAX_DEPTH: usize = 100;
+pub(super) const MAX_DEPTH: usize = 100;
+
+pub(super) fn too_deep() -> Error {
+    Error::custom(format_args!(
+        "it is nested over {MAX_DEPTH} levels deep; store it as a flat list"
+    ))
+}
 
 /// A value as JSON text, which clones share. A tree of [`Json`] takes 32 bytes for each number.
 #[derive(Clone, Debug)]
@@ -20,7 +26,7 @@ impl JsonText {
                 let raw = RawValue::from_string(text)?;
                 Ok(Self(raw.into()))
             }
-            _ => Err(Error::custom(format_args!("it is nested over {MAX_DEPTH} levels deep"))),
+            _ => Err(too_deep()),
         }
     }
 
