@@ -58,6 +58,9 @@ fn or_buffered<T>(file: &File, mut request: impl FnMut() -> io::Result<T>) -> io
 /// Memory that starts on a page.
 fn aligned_buffer(size: usize) -> io::Result<MmapMut> {
     let buffer = MmapMut::map_anon(size)?;
+    // A `fork` would make these pages copy-on-write, and a request under way could then fill the
+    // child's copy. open(2) names this advice as the remedy.
+    buffer.advise(memmap2::Advice::DontFork)?;
     // Huge pages are quicker to pin, and reach the disk in fewer pieces.
     let _ = buffer.advise(memmap2::Advice::HugePage);
     Ok(buffer)

@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use super::{Reader, cache, enable_for_read, enable_for_write, or_buffered, write};
+use super::{Reader, aligned_buffer, cache, enable_for_read, enable_for_write, or_buffered, write};
 use crate::storage::local::buffered;
 
 const MIB: usize = 1 << 20;
@@ -104,4 +104,20 @@ fn direct_io_leaves_the_page_cache_alone_and_a_read_uses_what_is_there() {
 
     fs::read(&path).unwrap();
     assert!(!enable_for_read(&File::open(&path).unwrap(), &range));
+}
+
+#[test]
+fn a_buffer_is_left_out_of_a_fork() {
+    let buffer = aligned_buffer(4 * MIB).unwrap();
+    let address = buffer.as_ptr() as usize;
+    let holds_buffer = |line: &str| {
+        let range = line.split(' ').next().and_then(|range| range.split_once('-'));
+        let Some((start, end)) = range else { return false };
+        let parse = |digits| usize::from_str_radix(digits, 16).unwrap_or(0);
+        (parse(start)..parse(end)).contains(&address)
+    };
+    let mappings = fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut lines = mappings.lines().skip_while(|line| !holds_buffer(line));
+    let flags = lines.find(|line| line.starts_with("VmFlags:")).unwrap();
+    assert!(flags.split(' ').any(|flag| flag == "dc"), "{flags}");
 }
