@@ -8,6 +8,13 @@ pub enum Error {
     #[error("MPI has been started already; give its communicator to `Mpi::new`")]
     AlreadyStarted,
 
+    /// MPI allows the process only one thread, and saves and kernels need more.
+    #[error(
+        "MPI has granted only MPI_THREAD_SINGLE, and training needs MPI_THREAD_FUNNELED; start it with \
+         `mpi::initialize_with_threading(Threading::Funneled)`, and use a build of MPI that has threads"
+    )]
+    SingleThreaded,
+
     /// The launcher does not speak MPI's protocol, so each process would train alone.
     #[error(
         "the launcher has started {launched} processes, and MPI sees only this one; start them with \

@@ -17,6 +17,9 @@ use send_wrapper::SendWrapper;
 
 type BoxError = Box<dyn StdError + Send + Sync>;
 
+/// rekindle and candle have threads, but none of them calls MPI.
+const THREADING: Threading = Threading::Funneled;
+
 /// One rank's [`Collectives`] over an MPI communicator. Clones share it, and work only on the thread
 /// that made it.
 #[derive(Clone)]
@@ -35,10 +38,11 @@ impl Mpi {
     ///
     /// # Errors
     ///
-    /// If `job` fails, MPI has been started before, or it has not joined the launcher's processes.
+    /// If `job` fails, MPI has been started before, it does not allow threads, or it has not joined
+    /// the launcher's processes.
     pub fn run<T, E: From<Error>>(job: impl FnOnce(Self) -> Result<T, E>) -> Result<T, E> {
-        // rekindle has threads, but none of them calls MPI.
-        let started = mpi::initialize_with_threading(Threading::Funneled);
+        let started = mpi::initialize_with_threading(THREADING);
+        // `new` checks the level that was granted.
         let (universe, _) = started.ok_or(Error::AlreadyStarted)?;
         let universe = ManuallyDrop::new(universe);
         let mpi = Self::new(universe.world())?;
@@ -54,10 +58,22 @@ impl Mpi {
 
     /// For a program that starts and ends MPI itself. All ranks of `communicator` call this.
     ///
+    /// ```
+    /// use rekindle_mpi::{Error, Mpi, mpi};
+    ///
+    /// // Ask for `Threading::Funneled`: MPI's default level allows a process only one thread.
+    /// let universe = mpi::initialize().expect("MPI has not been started yet");
+    /// assert!(matches!(Mpi::new(universe.world()), Err(Error::SingleThreaded)));
+    /// ```
+    ///
     /// # Errors
     ///
-    /// If this process is not one of its ranks.
+    /// If MPI was started with less than [`Threading::Funneled`], or this process is not one of the
+    /// communicator's ranks.
     pub fn new(communicator: SimpleCommunicator) -> Result<Self, Error> {
+        if environment::threading_support() < THREADING {
+            return Err(Error::SingleThreaded);
+        }
         let local = communicator.split_shared(communicator.rank()).rank();
         let rank = Rank::new(communicator.rank() as usize, communicator.size() as usize)?;
         let communicator: &'static SimpleCommunicator = Box::leak(Box::new(communicator));
