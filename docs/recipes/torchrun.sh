@@ -33,8 +33,11 @@ worker() {
     touch "$stopped"
 }
 
-# torchrun dies of SIGUSR1, and on SIGTERM kills its workers after 30 s. So it is kept from both,
-# though a SIGTERM to every process, as from scancel, still reaches it.
+# A SIGTERM to every process, as from scancel, reaches torchrun too. By default it then kills its
+# workers after 30 s, in the middle of their last save. This leaves the deadline to the scheduler.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-3600}"
+
+# torchrun dies of SIGUSR1, and ends its workers on SIGTERM. So it is kept from both.
 trap '' USR1
 setsid torchrun "${flags[@]}" --no-python \
     bash -c "$(declare -f worker); worker \"\$@\"" worker "$scratch/stopped" "$@" &
