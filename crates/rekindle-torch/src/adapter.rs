@@ -46,7 +46,7 @@ pub fn settings(config: &Json, foreign: &mut Foreign) -> Option<Json> {
             .push(format!("`Lora` lacks the adapter's {names}, so it cannot go on with it"));
     }
     let lora = LoraSettings { alpha, dropout, unsupported, ..LoraSettings::default() };
-    encode(&ModelSettings { base: None, lora: Some(lora) }).ok()
+    encode(&ModelSettings { lora: Some(lora), ..ModelSettings::default() }).ok()
 }
 
 /// The settings that are in use, and make it another adapter than plain LoRA.

@@ -15,6 +15,17 @@ pub struct ModelSettings {
     pub base: Option<BaseSettings>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lora: Option<LoraSettings>,
+    /// For each parameter that was read from a base under another name, that name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub base_names: BTreeMap<String, String>,
+}
+
+impl ModelSettings {
+    /// The name that a parameter has in the base.
+    pub fn name_in_base<'a>(&'a self, name: &'a str) -> &'a str {
+        let name = without_peft_prefix(name);
+        self.base_names.get(name).map_or(name, String::as_str)
+    }
 }
 
 /// The frozen weights that are not stored.

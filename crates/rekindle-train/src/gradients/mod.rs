@@ -38,10 +38,13 @@ impl Gradients {
     ///
     /// [`Error::MissingGradient`] if one gets none, unless that is
     /// [allowed](Params::allow_missing_gradients). candle would skip it silently.
+    /// [`Error::Invalid`] if [pretrained weights](Params::starting_from) do not fit the model's names,
     /// [`Error::State`] if the parameters are unusable, and [`Error::Candle`] if the backward pass
     /// fails.
     pub fn of(loss: &Tensor, params: &Params) -> Result<Self> {
         params.integrity.check()?;
+        // An optimizer of the user's own has not checked this.
+        params.check_pretrained()?;
         let mut store = loss.backward()?;
         let mut gradients = Self::default();
         let mut missing = Vec::new();

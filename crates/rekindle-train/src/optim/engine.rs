@@ -56,6 +56,7 @@ impl<M: Method> Engine<M> {
         groups: impl IntoIterator<Item = Group<C>>,
         make_method: fn(C) -> M,
     ) -> Result<Self> {
+        params.check_pretrained()?;
         let mut methods = Vec::new();
         let mut group_names = Vec::new();
         let mut selectors = Vec::new();

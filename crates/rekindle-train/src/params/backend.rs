@@ -59,7 +59,7 @@ impl SimpleBackend for Backend {
         let registry = self.params.registry.lock();
         let name = registry.owner(name);
         registry.vars.contains_key(name)
-            || registry.starting.contains_key(name)
+            || registry.starting_value(name).is_some()
             || registry.base_tensor(name).is_some()
     }
 }
@@ -92,7 +92,7 @@ impl Registry {
     }
 
     fn known_shape(&self, name: &str) -> Option<&[usize]> {
-        let tensor = self.vars.get(name).map(Var::as_tensor).or(self.starting.get(name));
+        let tensor = self.vars.get(name).map(Var::as_tensor).or_else(|| self.starting_value(name));
         tensor.map(Tensor::dims).or_else(|| Some(&self.base_tensor(name)?.shape))
     }
 
@@ -104,7 +104,10 @@ impl Registry {
         dtype: DType,
         device: &Device,
     ) -> Result<Var> {
-        let values = if let Some(values) = self.starting.remove(name) {
+        let values = if let Some(values) = self.starting_value(name).cloned() {
+            let source = self.pretrained_name(name);
+            self.starting.remove(&source);
+            self.taken.entry(source).or_insert_with(|| name.to_owned());
             values
         } else if let Some(var) = self.load_from_base(name, dtype, device)? {
             return Ok(var);
@@ -125,16 +128,14 @@ impl Registry {
     fn initialize(&mut self, name: &str, shape: &Shape, init: Init) -> Result<Tensor> {
         if let Some(base) = &self.base
             && self.role(name) == Role::Frozen
+            && !self.is_declared_new(name)
         {
-            return Err(invalid(format_args!(
-                "{} has no `{name}`, which would stay frozen at random values; check the model's names \
-                 and its configuration, or let it train",
-                base.source()
-            )));
+            return Err(self.missing_from_base(base.source(), name, shape.dims()));
         }
         // `VarBuilder::get` gives no hint, which arrives here as zeros. Only a bias looks the same.
         let is_like_a_bias = shape.rank() < 2 && name.contains("bias");
-        let is_meant_to_be_zero = is_like_a_bias || rekindle_nn::Lora::is_adapter(name);
+        let is_meant_to_be_zero =
+            is_like_a_bias || rekindle_nn::Lora::is_adapter(name) || self.is_declared_new(name);
         if matches!(init, Init::Const(0.))
             && !is_meant_to_be_zero
             && self.role(name) == Role::Trainable

@@ -1,6 +1,6 @@
 //! The part of a model that comes from a [`Base`], and what a checkpoint records in its place.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use candle_core::{DType, Device, Var};
 use rekindle_state::{
@@ -17,7 +17,8 @@ impl Registry {
     /// The base's tensor for a parameter. A model may be built under PEFT's prefix.
     pub fn base_tensor(&self, name: &str) -> Option<&BaseTensor> {
         let tensors = base_tensors(self.base.as_ref()?);
-        tensors.get(name).or_else(|| tensors.get(without_peft_prefix(name)))
+        let name = self.pretrained_name(name);
+        tensors.get(&name).or_else(|| tensors.get(without_peft_prefix(&name)))
     }
 
     /// Reads a parameter from the base, straight into the memory that it stays in.
@@ -45,10 +46,13 @@ impl Registry {
 
     /// The base's tensors that the model has not asked for.
     pub fn unused_of_base(&self) -> Vec<String> {
-        let used: BTreeSet<&str> =
-            self.from_base.iter().map(|name| without_peft_prefix(name)).collect();
+        let used = BTreeSet::from_iter(self.from_base.iter().map(|name| self.name_in_base(name)));
         let names = self.base.iter().flat_map(|base| base_tensors(base).keys());
         names.filter(|name| !used.contains(without_peft_prefix(name))).cloned().collect()
+    }
+
+    fn name_in_base(&self, name: &str) -> String {
+        without_peft_prefix(&self.pretrained_name(name)).to_owned()
     }
 
     /// Notes the settings of the adapter that is being built, if `name` is its first matrix.
@@ -67,7 +71,15 @@ impl Registry {
     pub fn settings(&self) -> Option<ModelSettings> {
         let base = self.base.as_ref().and_then(|base| self.base_settings(base));
         let lora = self.lora.clone();
-        (base.is_some() || lora.is_some()).then_some(ModelSettings { base, lora })
+        let mut base_names = BTreeMap::new();
+        for name in &self.from_base {
+            let name_in_base = self.name_in_base(name);
+            if name_in_base != without_peft_prefix(name) {
+                base_names.insert(without_peft_prefix(name).to_owned(), name_in_base);
+            }
+        }
+        let has_any = base.is_some() || lora.is_some() || !base_names.is_empty();
+        has_any.then_some(ModelSettings { base, lora, base_names })
     }
 
     fn base_settings(&self, base: &Base) -> Option<BaseSettings> {

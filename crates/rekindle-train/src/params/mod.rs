@@ -1,6 +1,7 @@
 mod backend;
 mod base;
 mod init;
+mod pretrained;
 mod registry;
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
@@ -94,6 +95,10 @@ impl Params {
 
     /// Gives first values by name, from a checkpoint or a safetensors file, before the model is
     /// built. Each is copied and cast when the model asks for it; other names are seeded.
+    ///
+    /// Names that do not fit are an error when the optimizer is made: if no weight is used, or if
+    /// unused ones would fit under another prefix. See [`with_pretrained_names`](Self::with_pretrained_names)
+    /// and [`declare_new`](Self::declare_new).
     #[must_use]
     pub fn starting_from(self, tensors: impl IntoIterator<Item = (String, Tensor)>) -> Self {
         self.registry.lock().starting.extend(tensors);
@@ -105,7 +110,8 @@ impl Params {
     ///
     /// Those that are [frozen](Self::freeze) by then are not stored, and must never be changed. A
     /// checkpoint records the base in their place, and a resume on another is refused. A frozen
-    /// parameter that the base lacks is an error.
+    /// parameter that the base lacks is an error, and the names are checked as for
+    /// [`starting_from`](Self::starting_from).
     ///
     /// ```
     /// use rekindle_train::candle_core::{DType, Device, Tensor};
@@ -125,6 +131,41 @@ impl Params {
     pub fn with_base(self, base: Base) -> Self {
         self.registry.lock().base = Some(base);
         self
+    }
+
+    /// Says under which name each of the model's parameters is found among the
+    /// [starting values](Self::starting_from) or in the [base](Self::with_base).
+    ///
+    /// ```
+    /// use rekindle_train::candle_core::{DType, Device, Tensor};
+    /// use rekindle_train::{Params, nn::linear_no_bias};
+    ///
+    /// let weight = Tensor::ones((4, 4), DType::F32, &Device::Cpu)?;
+    /// let params = Params::seeded(7, &Device::Cpu)
+    ///     .starting_from([("bert.pooler.weight".to_owned(), weight)])
+    ///     .with_pretrained_names(|name| name.replacen("body.", "bert.", 1));
+    /// params.declare_new(|name| name.starts_with("head."));
+    ///
+    /// linear_no_bias(4, 4, params.builder().pp("body.pooler"))?;
+    /// linear_no_bias(4, 2, params.builder().pp("head"))?;
+    /// assert_eq!(params.report().seeded, ["head.weight"]);
+    /// # Ok::<(), rekindle_train::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_pretrained_names(
+        self,
+        map: impl Fn(&str) -> String + Send + Sync + 'static,
+    ) -> Self {
+        self.registry.lock().name_map = Some(Box::new(map));
+        self
+    }
+
+    /// Declares the parameters that the pretrained weights may lack, such as a new head. Any other
+    /// that they lack is then an error. LoRA's adapters and buffers need no declaration.
+    ///
+    /// Without this call, a warning lists the parameters that are new.
+    pub fn declare_new(&self, select: impl Fn(&str) -> bool + Send + Sync + 'static) {
+        self.registry.lock().declared_new.push(Arc::new(select));
     }
 
     /// A builder for any `VarBuilder` model, in `f32`. Use its `to_dtype` for another.
@@ -230,6 +271,11 @@ impl Params {
     /// The device that parameters are made on.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// Fails if pretrained weights were given, and have not reached the model.
+    pub(crate) fn check_pretrained(&self) -> Result<()> {
+        self.registry.lock().check_pretrained()
     }
 
     /// Every parameter and buffer, under each of its names.

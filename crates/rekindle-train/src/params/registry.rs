@@ -11,6 +11,8 @@ use rekindle_state::{
 use super::Selector;
 use crate::{Result, error::invalid};
 
+pub type NameMap = Box<dyn Fn(&str) -> String + Send + Sync>;
+
 #[derive(Default)]
 pub struct Registry {
     pub seed: u64,
@@ -19,6 +21,13 @@ pub struct Registry {
     pub aliases: BTreeMap<String, String>,
     /// Values that the model has not asked for yet.
     pub starting: BTreeMap<String, Tensor>,
+    /// For each starting value that it has asked for, the parameter that took it.
+    pub taken: BTreeMap<String, String>,
+    /// From a name in the model to that among the starting values or in the base.
+    pub name_map: Option<NameMap>,
+    pub declared_new: Vec<Selector>,
+    /// How many variables there were when the use of the pretrained weights was last checked.
+    pub checked_count: usize,
     pub roles: Vec<(Selector, Role)>,
     pub placements: BTreeMap<String, Placement>,
     pub may_lack_gradient: Vec<Selector>,
@@ -38,6 +47,27 @@ impl Registry {
     /// The name that the tensor of `name` is kept under: its own, unless it is tied.
     pub fn owner<'a>(&'a self, name: &'a str) -> &'a str {
         self.aliases.get(name).map_or(name, String::as_str)
+    }
+
+    /// The name that a parameter has among the starting values, or in the base.
+    pub fn pretrained_name(&self, name: &str) -> String {
+        match &self.name_map {
+            Some(map) => map(name),
+            None => name.to_owned(),
+        }
+    }
+
+    /// A parameter's starting value. Two parameters may have the same, as a teacher and its student do.
+    pub fn starting_value(&self, name: &str) -> Option<&Tensor> {
+        let name = self.pretrained_name(name);
+        match self.taken.get(&name) {
+            Some(parameter) => self.vars.get(parameter).map(Var::as_tensor),
+            None => self.starting.get(&name),
+        }
+    }
+
+    pub fn is_declared_new(&self, name: &str) -> bool {
+        self.declared_new.iter().any(|select| select(name))
     }
 
     pub fn role(&self, name: &str) -> Role {
@@ -65,8 +95,10 @@ impl Registry {
                 "cannot tie `{alias}` to `{name}`: it names a tensor already; tie it before building the model"
             )));
         }
-        if let Some(alias_values) = self.starting.get(alias)
-            && let Some(owner_values) = self.starting.get(&owner)
+        let alias_source = self.pretrained_name(alias);
+        let owner_source = self.pretrained_name(&owner);
+        if let Some(alias_values) = self.starting.get(&alias_source)
+            && let Some(owner_values) = self.starting.get(&owner_source)
             && tensors_differ(alias_values, owner_values)?
         {
             return Err(invalid(format_args!(
@@ -74,8 +106,8 @@ impl Registry {
             )));
         }
         // A file may hold a tied tensor under either name.
-        if let Some(values) = self.starting.remove(alias) {
-            self.starting.entry(owner.clone()).or_insert(values);
+        if let Some(values) = self.starting.remove(&alias_source) {
+            self.starting.entry(owner_source).or_insert(values);
         }
         self.aliases.insert(alias.to_owned(), owner);
         Ok(())

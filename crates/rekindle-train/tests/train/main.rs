@@ -6,6 +6,7 @@ mod gradient_check;
 mod layers;
 mod optimizers;
 mod params;
+mod pretrained;
 mod ranks;
 mod sampler;
 mod schedules;

@@ -230,3 +230,32 @@ fn a_plain_export_says_that_its_adapters_would_be_ignored() -> Result<()> {
     assert_eq!(names_in(&out), ["head.lora_A.weight", "head.lora_B.weight"]);
     Ok(())
 }
+
+#[test]
+fn a_model_with_other_names_than_its_base_merges_under_those_of_the_base() -> Result<()> {
+    let folder = base_folder(1)?;
+    let base = Base::open(&folder)?;
+    let params = Params::seeded(1, CPU)
+        .with_base(base.clone())
+        .with_pretrained_names(|name| name.replacen("mine.", "", 1));
+    params.freeze(|name| name.contains("block") && !Lora::is_adapter(name));
+    let network = Lora::new(2, ["q_proj"]).apply(|| Network::new(&params.builder().pp("mine")))?;
+    let optimizer = AdamW::new(&params, AdamConfig::new(0.1))?;
+    let mut state = TrainingState::new(params, optimizer, Rng::seeded(1));
+    for _ in 0..3 {
+        state.backward_step(&network.output()?.sqr()?.mean_all()?)?;
+    }
+    let checkpoint = saved(&mut state)?.checkpoint(&Pick::Head)?;
+
+    let out = tempdir()?;
+    checkpoint.export_merged(&out, &base, &ExportOptions::new())?;
+    let merged = safetensors::load(out.path().join("model.safetensors"), CPU)?;
+    assert_eq!(merged.len(), LAYERS.len());
+    let served = Network::new(&VarBuilder::from_tensors(merged, DType::F32, CPU))?;
+    let distance = (served.output()? - network.output()?)?.abs()?.max_all()?.to_scalar::<f32>()?;
+    assert!(distance < 1e-5, "{distance}");
+
+    let refused = checkpoint.export_adapter(tempdir()?, None, &ExportOptions::new()).unwrap_err();
+    assert!(refused.to_string().contains("export the model merged"), "{refused}");
+    Ok(())
+}

@@ -52,7 +52,7 @@ impl Checkpoint {
     /// - [`NotFound`](ErrorKind::NotFound) if the model has no adapters of `Lora`'s.
     /// - [`Mismatch`](ErrorKind::Mismatch) if it was trained on another base.
     /// - [`InvalidInput`](ErrorKind::InvalidInput) if `options` ask for shards, which PEFT does not
-    ///   read, or if `folder` holds a whole model.
+    ///   read, if `folder` holds a whole model, or if the model has other names than its base.
     /// - Otherwise as [`export`](Self::export).
     pub fn export_adapter(
         &self,
@@ -71,6 +71,12 @@ impl Checkpoint {
             let message = "the checkpoint has no adapters; export its weights as they are";
             return Err(Error::new(ErrorKind::NotFound, message));
         };
+        if let Some((name, name_in_base)) = model.settings.base_names.first_key_value() {
+            return Err(Error::invalid(format_args!(
+                "the model calls the base's `{name_in_base}` `{name}`, so PEFT would not find its \
+                 layers; export the model merged"
+            )));
+        }
         let base_notes = base.map(|base| model.check_base(base)).transpose()?;
 
         let mut entries = model.entries();

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, io, path::Path};
 use candle_core::DType;
 use rekindle_state::{
     Base, Role,
-    raw::{Json, base_folder, base_tensors, without_peft_prefix},
+    raw::{Json, base_folder, base_tensors},
 };
 
 use super::{
@@ -137,7 +137,7 @@ fn merge<'a>(
 
     let mut added = Vec::new();
     for stored in model.entries().into_iter().filter(|entry| !is_adapter(&entry.name)) {
-        let name = without_peft_prefix(&stored.name).to_owned();
+        let name = model.settings.name_in_base(&stored.name).to_owned();
         match entries.get(&name) {
             Some(own) if own.shape != stored.shape => {
                 return Err(misfit(&name, stored.shape, base));
@@ -157,7 +157,7 @@ fn merge<'a>(
     }
 
     for (layer, adapter) in model.adapters()? {
-        let name = format!("{layer}.weight");
+        let name = model.settings.name_in_base(&format!("{layer}.weight")).to_owned();
         match entries.get_mut(&name) {
             Some(entry) if entry.shape == adapter.shape => entry.adapter = Some(adapter),
             _ => return Err(misfit(&name, &adapter.shape, base)),
