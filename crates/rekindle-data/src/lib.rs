@@ -24,5 +24,8 @@ pub use tokens::{Tokens, Width, Windows};
 /// What rekindle's own crates share. It may change in any release.
 #[doc(hidden)]
 pub mod raw {
-    pub use crate::order::permute;
+    pub use crate::{
+        loader::{position_of, state_at},
+        order::{Position, permute},
+    };
 }

@@ -13,6 +13,8 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct Handback {
     pub value: Option<JsonText>,
+    /// False if the restore leaves the value alone, and so hands back the live one.
+    pub is_value_stored: bool,
     pub tensors: BTreeMap<String, Tensor>,
 }
 
@@ -114,4 +116,10 @@ impl Restored<'_> {
             format_args!("asks in `restore` for {what} that its `state` does not declare"),
         )
     }
+}
+
+/// Whether the checkpoint supplies the value of this component.
+pub fn brings_value(restored: &Restored<'_>, component: &str) -> bool {
+    let handback = restored.components.get(&child_path(&restored.path, component));
+    handback.is_some_and(|handback| handback.is_value_stored)
 }

@@ -7,6 +7,7 @@ use std::{fmt, ops::Range, sync::Arc};
 use parking_lot::Mutex;
 use pool::Pool;
 use reader::{ReadBatch, Reader};
+pub use saved::{position_of, state_at};
 
 use crate::{
     BoxError, Collate, Error, Mixture, Result,

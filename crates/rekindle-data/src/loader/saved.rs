@@ -49,22 +49,36 @@ impl<B> Loader<B> {
         Settings { batch_size: self.order.batch_size, seed: self.order.seed, sources }
     }
 
-    fn value(&self) -> Value {
+    fn value_at(&self, position: &Position) -> Value {
         let names = self.order.sources.list.iter().map(|source| source.name.clone());
         Value {
-            batches: self.position.batches,
-            samples: self.position.samples,
-            epoch: self.epoch(),
-            sources: names.zip(self.position.cursors.iter().copied()).collect(),
+            batches: position.batches,
+            samples: position.samples,
+            epoch: self.order.epoch(position),
+            sources: names.zip(position.cursors.iter().copied()).collect(),
             skipped: self.skips.clone(),
         }
     }
 }
 
+/// Where a loader is now.
+pub fn position_of<B>(loader: &Loader<B>) -> Position {
+    loader.position.clone()
+}
+
+/// Describes a loader as it was at an earlier position.
+///
+/// # Errors
+///
+/// If one of its settings cannot be used.
+pub fn state_at<B>(loader: &Loader<B>, position: &Position) -> Result<State> {
+    loader.check().map_err(|error| Error::invalid("the loader cannot be used:", error))?;
+    Ok(State::new().kind("loader").settings(&loader.settings()).value(&loader.value_at(position)))
+}
+
 impl<B> Stateful for Loader<B> {
     fn state(&self) -> Result<State> {
-        self.check().map_err(|error| Error::invalid("the loader cannot be used:", error))?;
-        Ok(State::new().kind("loader").settings(&self.settings()).value(&self.value()))
+        state_at(self, &self.position)
     }
 
     fn restore(&mut self, restored: &Restored<'_>) -> Result<()> {

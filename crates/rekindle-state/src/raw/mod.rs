@@ -18,6 +18,7 @@ pub use crate::{
     fingerprint::fingerprint_as,
     json::{Json, JsonText, canonical, decode, encode},
     metrics::{Delta, Feed},
+    restored::brings_value,
     rng::{set_stream_positions, stream_positions},
 };
 

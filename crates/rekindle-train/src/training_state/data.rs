@@ -49,6 +49,7 @@ impl<O: Optimizer> TrainingState<O> {
             non_finite: self.non_finite,
             job: self.job,
             samples_taken: None,
+            bookmark: None,
             buffers: self.buffers,
             metrics: self.metrics,
             integrity: self.integrity,
@@ -57,18 +58,22 @@ impl<O: Optimizer> TrainingState<O> {
 }
 
 impl<O: Optimizer, B> TrainingState<O, B> {
-    /// The loader's next batch. If it passes over [skipped](Self::skip_batches) ones, that is noted
-    /// as the event `skipped`.
+    /// The loader's next batch. Until the next step it does not count as trained on, so a run that
+    /// is saved before then gets it again.
+    ///
+    /// If the loader passes over [skipped](Self::skip_batches) batches, that is noted as the event
+    /// `skipped`.
     ///
     /// # Errors
     ///
     /// If there is no [loader](TrainingState::with_data), or the state is unusable, and as
     /// [`Loader::next_batch`]. If an [observer](rekindle_state::Metrics::observe) fails, the batch
-    /// has already counted.
+    /// has already been taken.
     pub fn next_batch(&mut self) -> Result<B>
     where
         B: Send + 'static,
     {
+        self.set_bookmark();
         let data = self.usable_data()?;
         let first = data.batches();
         let batch = data.next_batch()?;

@@ -1,3 +1,4 @@
+mod bookmark;
 mod data;
 mod imported;
 mod non_finite;
@@ -7,11 +8,14 @@ mod step;
 
 use std::fmt;
 
+use bookmark::Bookmark;
 pub use non_finite::NonFinite;
 use progress::Progress;
 use rekindle_data::Loader;
 use rekindle_runtime::warn;
-use rekindle_state::{Integrity, MODEL, Metrics, Restored, Rng, Settings, State, Stateful};
+use rekindle_state::{
+    Integrity, MODEL, Metrics, Restored, Rng, Settings, State, Stateful, raw::brings_value,
+};
 use serde::Serialize;
 
 use crate::{
@@ -65,6 +69,8 @@ pub struct TrainingState<O, B = ()> {
     job: Option<Job>,
     /// How many samples this rank's share of the last batch has, if the state handed that out.
     samples_taken: Option<usize>,
+    /// Where the data stood before the batches that have been handed out and not trained on.
+    bookmark: Option<Bookmark>,
     /// As they were before this batch's forward pass.
     buffers: BufferBackup,
     metrics: Metrics,
@@ -87,6 +93,7 @@ impl<O: Optimizer> TrainingState<O> {
             non_finite: NonFinite::default(),
             job: None,
             samples_taken: None,
+            bookmark: None,
             buffers: BufferBackup::default(),
             metrics: Metrics::new(),
             integrity: Integrity::new(),
@@ -146,7 +153,8 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         Self { ema: Some(ema), ..self }
     }
 
-    /// The sample indices of the next batch. Do not queue them ahead: see [`Sampler`].
+    /// The sample indices of the next batch. Until the next step they do not count as trained on, so
+    /// a run that is saved before then gets them again. Do not queue them ahead: see [`Sampler`].
     ///
     /// # Errors
     ///
@@ -154,6 +162,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     /// smaller than the number of ranks.
     pub fn next_indices(&mut self) -> Result<Vec<usize>> {
         self.integrity.check()?;
+        self.set_bookmark();
         let rank = self.rank();
         let Some(sampler) = &mut self.sampler else {
             return Err(invalid(
@@ -261,6 +270,46 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     pub fn ema(&self) -> Option<&Ema> {
         self.ema.as_ref()
     }
+
+    /// Comes before a batch is handed out.
+    fn set_bookmark(&mut self) {
+        if self.bookmark.is_none() {
+            let bookmark = Bookmark::new(self.sampler.as_ref(), self.data.as_ref(), &self.rng);
+            self.bookmark = Some(bookmark);
+        }
+    }
+
+    /// Adds the random streams and the source of batches, as of the last batch that was trained on.
+    fn describe_positions(&self, mut state: State) -> State {
+        let bookmark = match &self.bookmark {
+            Some(bookmark) => bookmark,
+            None => &Bookmark::new(self.sampler.as_ref(), self.data.as_ref(), &self.rng),
+        };
+        state = state.component("rng", &bookmark.rng(&self.rng));
+        if let Some(sampler) = bookmark.sampler.as_ref().or(self.sampler.as_ref()) {
+            state = state.component("sampler", sampler);
+        }
+        if let Some(data) = &self.data {
+            state = state.component("data", &bookmark.data(data));
+        }
+        state
+    }
+
+    fn restore_positions(&mut self, restored: &Restored<'_>) -> rekindle_state::Result<()> {
+        // A restore of the weights alone must not take back the batch that the loop holds.
+        if self.bookmark.is_some() && !brings_value(restored, "loop") {
+            return Ok(());
+        }
+        self.bookmark = None;
+        restored.component("rng", &mut self.rng)?;
+        if let Some(sampler) = &mut self.sampler {
+            restored.component("sampler", sampler)?;
+        }
+        if let Some(data) = &mut self.data {
+            restored.component("data", data)?;
+        }
+        Ok(())
+    }
 }
 
 impl<O: Optimizer, B> Stateful for TrainingState<O, B> {
@@ -271,17 +320,11 @@ impl<O: Optimizer, B> Stateful for TrainingState<O, B> {
             .metrics(&self.metrics)
             .component(MODEL, &self.params)
             .component("optimizer", &self.optimizer)
-            .component("rng", &self.rng)
             .component("loop", &self.progress);
         if let Some(scheduler) = &self.scheduler {
             state = state.component("scheduler", scheduler);
         }
-        if let Some(sampler) = &self.sampler {
-            state = state.component("sampler", sampler);
-        }
-        if let Some(data) = &self.data {
-            state = state.component("data", data);
-        }
+        state = self.describe_positions(state);
         if let Some(ema) = &self.ema {
             state = state.component("ema", ema);
         }
@@ -294,17 +337,11 @@ impl<O: Optimizer, B> Stateful for TrainingState<O, B> {
     fn restore(&mut self, restored: &Restored<'_>) -> rekindle_state::Result<()> {
         // The model has been filled in place, and the configuration is only compared.
         restored.component("optimizer", &mut self.optimizer)?;
-        restored.component("rng", &mut self.rng)?;
         restored.component("loop", &mut self.progress)?;
         if let Some(scheduler) = &mut self.scheduler {
             restored.component("scheduler", scheduler)?;
         }
-        if let Some(sampler) = &mut self.sampler {
-            restored.component("sampler", sampler)?;
-        }
-        if let Some(data) = &mut self.data {
-            restored.component("data", data)?;
-        }
+        self.restore_positions(restored)?;
         if let Some(ema) = &mut self.ema {
             restored.component("ema", ema)?;
         }

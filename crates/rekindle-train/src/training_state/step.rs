@@ -137,6 +137,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         }
         self.progress.position = next;
         self.progress.pending = gradients;
+        self.bookmark = None;
         self.prepare_for_batch()?;
         // Only now, since an observer may fail on one rank while the others update.
         if let Some(text) = rate_change {
@@ -225,6 +226,8 @@ impl<O: Optimizer, B> TrainingState<O, B> {
             }
             _ => {
                 self.buffers.put_back()?;
+                // A loop that goes on gets the next batch, and so does one that resumes.
+                self.bookmark = None;
                 Err(Error::NonFinite { step, loss, parameter, skipped_in_a_row })
             }
         }
@@ -233,6 +236,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     fn pass_over(&mut self) -> Result<()> {
         self.buffers.put_back()?;
         self.progress.position.batches += 1;
+        self.bookmark = None;
         self.prepare_for_batch()
     }
 

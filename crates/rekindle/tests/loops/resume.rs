@@ -175,3 +175,55 @@ fn a_step_that_the_optimizer_refuses_leaves_a_state_that_can_be_saved() -> Resul
     assert!(regression.step().unwrap_err().to_string().contains("`lr` is -0.01"));
     saved(&mut regression).map(drop)
 }
+
+/// A loop that takes its batch first, and only then looks for a stop request.
+fn train_until_stopped(store: &Store, from_loader: bool, stop_at: u64) -> Result<String> {
+    let params = Params::seeded(1, CPU);
+    let model = linear(1, 1, params.builder())?;
+    let optimizer = AdamW::new(&params, AdamConfig::new(0.1))?;
+    let points = rekindle::data::from_fn(10, |index, _| Ok(vec![index as f32]));
+    let mut state = TrainingState::new(params, optimizer, Rng::seeded(1))
+        .with_sampler(Sampler::shuffled(10, 3, 1)?)
+        .with_data(rekindle::data::Loader::new(points).batch(3).shuffled(1));
+    let mut run = Checkpointer::new(store, "test").resume(&mut state)?;
+    loop {
+        let inputs = if from_loader {
+            state.next_batch()?
+        } else {
+            let indices = state.next_indices()?.into_iter().map(|index| index as f32);
+            Tensor::from_iter(indices, CPU)?.unsqueeze(1)?
+        };
+        let noise = state.rng().stream("noise").randn(inputs.shape(), DType::F32, CPU)?;
+        if state.step() == stop_at {
+            break;
+        }
+        state.backward_step(&mse(&model.forward(&inputs)?, &noise)?)?;
+    }
+    run.finish(&state)?;
+    Ok(fingerprint(&state)?.to_string())
+}
+
+#[test]
+fn a_batch_that_was_taken_and_not_trained_on_comes_again() -> Result<()> {
+    for from_loader in [true, false] {
+        let store = Store::memory();
+        for stop_at in [0, 2, 2, 5] {
+            train_until_stopped(&store, from_loader, stop_at)?;
+        }
+        let unbroken = train_until_stopped(&Store::memory(), from_loader, 8)?;
+        assert_eq!(train_until_stopped(&store, from_loader, 8)?, unbroken);
+    }
+    Ok(())
+}
+
+#[test]
+fn restoring_only_the_weights_leaves_the_batch_that_the_loop_holds() -> Result<()> {
+    let mut program = Regression::adamw()?;
+    let checkpoint = saved(&mut program)?.checkpoint(&Pick::Head)?;
+    let held = program.state.next_indices()?;
+    checkpoint.restore_with(&mut program, &RestoreOptions::new().weights_only())?;
+    assert_ne!(program.state.next_indices()?, held);
+    checkpoint.restore(&mut program)?;
+    assert_eq!(program.state.next_indices()?, held);
+    Ok(())
+}

@@ -158,7 +158,9 @@ impl<'a> Matcher<'a> {
         match (&stored.value, &live.value) {
             (Some(stored), Some(live)) => match (live.check)(stored) {
                 Ok(()) => {
-                    self.handback(name).value = Some(stored.clone());
+                    let handback = self.handback(name);
+                    handback.value = Some(stored.clone());
+                    handback.is_value_stored = true;
                     self.plan.report.applied.push(name.to_owned());
                 }
                 Err(error) => {
