@@ -170,7 +170,9 @@ fn note_unexamined(count: usize) -> String {
 fn describe_non_finite(loss: f64, parameter: Option<&str>) -> String {
     match parameter {
         Some(name) => {
-            format!("the gradient of `{name}` holds a NaN or an infinity, at a loss of {loss},")
+            format!(
+                "the gradient of `{name}` holds a NaN, an infinity or a value too large to square, at a loss of {loss},"
+            )
         }
         None => format!("the loss is {loss}"),
     }

@@ -10,7 +10,7 @@ use crate::Result;
 pub struct Reading {
     /// 0 if none was given.
     pub loss: f64,
-    /// The first parameter whose gradient holds a NaN or an infinity.
+    /// The first parameter whose gradient holds a NaN, an infinity, or a value too large to square.
     pub non_finite: Option<String>,
     /// What each gradient adds to the norm, if there is clipping.
     pub norm_parts: BTreeMap<String, f64>,
@@ -33,28 +33,30 @@ impl Reading {
         for (name, _, gradient) in
             gradients.iter().filter(|(.., gradient)| gradient.elem_count() > 0)
         {
-            // A sum is finite only if all its terms are, so the norm's own serves as the check.
-            let (total, maximum) = match clipping {
-                Some(Clipping::L1(_)) => (sum(&gradient.abs()?)?, None),
-                Some(Clipping::L2(_)) => (sum(&gradient.sqr()?)?, None),
+            // No term exceeds its sum, so the norm's own sum also serves to check the terms.
+            let limit = magnitude_limit(gradient.dtype());
+            let (total, total_limit, maximum) = match clipping {
+                Some(Clipping::L1(_)) => (sum(&gradient.abs()?)?, limit, None),
                 Some(Clipping::Max(_)) => {
                     let magnitudes = gradient.abs()?;
-                    (sum(&magnitudes)?, Some(magnitudes.max_all()?))
+                    (sum(&magnitudes)?, limit, Some(magnitudes.max_all()?))
                 }
-                None => (zero_if_finite(gradient)?, None),
+                None if is_within_limit_on_host(gradient) => continue,
+                Some(Clipping::L2(_)) | None => (sum(&gradient.sqr()?)?, limit * limit, None),
             };
             let total = scalars.push(total);
             let part = maximum.map_or(total, |maximum| scalars.push(maximum));
-            queued.push((name, gradient, total, part));
+            queued.push((name, gradient, total, total_limit, part));
         }
 
         let values = scalars.read()?;
         let loss = loss.map_or(0., |index| values[index]);
         let mut reading = Self { loss, non_finite: None, norm_parts: BTreeMap::new() };
-        for (name, gradient, total, part) in queued {
-            // The sum may only have overflowed, so a second look settles it.
-            let is_suspect = reading.non_finite.is_none() && !values[total].is_finite();
-            if is_suspect && to_f64(&zero_if_finite(gradient)?)?.is_nan() {
+        for (name, gradient, total, total_limit, part) in queued {
+            // Many sound values may add up to a large sum, so a second look settles it.
+            let is_unusable = !values[total].is_finite()
+                || (values[total] >= total_limit && exceeds_limit(gradient)?);
+            if is_unusable && reading.non_finite.is_none() {
                 reading.non_finite = Some(name.to_owned());
             }
             if clipping.is_some() {
@@ -106,25 +108,26 @@ fn sum(tensor: &Tensor) -> Result<Tensor> {
     Ok(tensor.flatten_from(1)?.sum(1)?.sum_all()?)
 }
 
-/// A scalar that is 0 if all of `tensor` is finite, and otherwise NaN.
-fn zero_if_finite(tensor: &Tensor) -> Result<Tensor> {
-    Ok(match is_finite_on_host(tensor) {
-        Some(true) => Tensor::new(0f32, &Device::Cpu)?,
-        Some(false) => Tensor::new(f32::NAN, &Device::Cpu)?,
-        // Zero times anything is zero, unless that is a NaN or an infinity.
-        None => sum(&tensor.affine(0., 0.)?)?,
-    })
+/// From this magnitude on, a gradient counts as not finite. Its square would overflow Adam's second
+/// moment, or come within a factor of 4 of that, and no checkpoint could be saved afterwards.
+fn magnitude_limit(dtype: DType) -> f64 {
+    if dtype == DType::F64 { 2f64.powi(511) } else { 2f64.powi(63) }
 }
 
-/// `None` unless the answer can be read straight from memory.
-fn is_finite_on_host(tensor: &Tensor) -> Option<bool> {
+fn exceeds_limit(tensor: &Tensor) -> Result<bool> {
+    Ok(to_f64(&tensor.abs()?.max_all()?)? >= magnitude_limit(tensor.dtype()))
+}
+
+/// False also if the answer cannot be read straight from memory.
+fn is_within_limit_on_host(tensor: &Tensor) -> bool {
     let (storage, layout) = tensor.storage_and_layout();
-    let Storage::Cpu(CpuStorage::F32(values)) = &*storage else { return None };
-    let (start, end) = layout.contiguous_offsets()?;
-    // With no early exit, the loop is vectorised.
-    let mut is_finite = true;
+    let Storage::Cpu(CpuStorage::F32(values)) = &*storage else { return false };
+    let Some((start, end)) = layout.contiguous_offsets() else { return false };
+    let limit = magnitude_limit(DType::F32) as f32;
+    // With no early exit, the loop is vectorised. A NaN is below no limit.
+    let mut is_within = true;
     for value in &values[start..end] {
-        is_finite &= value.is_finite();
+        is_within &= value.abs() < limit;
     }
-    Some(is_finite)
+    is_within
 }

@@ -1,5 +1,6 @@
 /// What a [`TrainingState`](crate::TrainingState) does with a batch whose loss or gradient holds a
-/// NaN or an infinity.
+/// NaN or an infinity. An `f32` gradient of 2^63 (9e18) or more counts as infinite, since its square
+/// would overflow Adam's second moment.
 ///
 /// A batch that is refused or skipped does not count. Weights, optimizer and the gradients that
 /// earlier batches have accumulated stay as they are. Buffers, such as BatchNorm's statistics, go

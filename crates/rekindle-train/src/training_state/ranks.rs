@@ -24,7 +24,7 @@ pub struct Share {
 /// What holds for the whole job's batch.
 pub struct Verdict {
     pub loss: f64,
-    /// The first parameter whose gradient holds a NaN or an infinity.
+    /// The first parameter whose gradient is not finite.
     pub non_finite: Option<String>,
     /// Only if there is clipping.
     pub norm: Option<f64>,

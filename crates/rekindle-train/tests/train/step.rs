@@ -180,3 +180,29 @@ fn a_detached_model_follows_weights_and_statistics_and_keeps_no_graph() -> Resul
     assert!(expected.track_op() && !found.track_op());
     Ok(())
 }
+
+#[test]
+fn a_gradient_whose_square_overflows_is_not_finite() -> Result<()> {
+    let clippings = [None, Some(Clipping::L1(1.)), Some(Clipping::L2(1.)), Some(Clipping::Max(1.))];
+    for (dtype, huge) in [(DType::F32, 1e20), (DType::F32, 1e30), (DType::F64, 1e160)] {
+        for clipping in clippings {
+            let params = Params::seeded(1, CPU);
+            let builder = params.builder().to_dtype(dtype);
+            let weight = builder.get_with_hints(3, "weight", Init::Const(1e-3))?;
+            let optimizer = AdamW::new(&params, AdamConfig::new(0.1))?;
+            let mut state = TrainingState::new(params, optimizer, Rng::seeded(1));
+            if let Some(clipping) = clipping {
+                state = state.with_clipping(clipping);
+            }
+            let before = fingerprint(&state)?;
+            let refused = state.backward_step(&(&weight * huge)?.sum_all()?).unwrap_err();
+            assert!(matches!(refused, Error::NonFinite { parameter: Some(_), .. }), "{refused}");
+            assert_eq!(fingerprint(&state)?, before);
+
+            // Three of these add up to more than the limit, and each is below it.
+            state.backward_step(&(&weight * 6e18)?.sum_all()?)?;
+            assert!(values(&weight).iter().all(|value| value.is_finite() && *value < 0.));
+        }
+    }
+    Ok(())
+}
