@@ -1,6 +1,6 @@
 //! The step's decisions, which are those of the whole job if it has several ranks.
 
-use rekindle_runtime::{Collectives, Rank, warn};
+use rekindle_runtime::{Collectives, Rank};
 use rekindle_state::{Placement, raw::whole_dims};
 use serde::{Deserialize, Serialize};
 
@@ -166,11 +166,12 @@ impl<O: Optimizer, B> TrainingState<O, B> {
             )));
         }
         // In a single process, a private parameter is like any other.
-        if placement == Placement::Private && self.step() == 0 {
-            warn(format_args!(
-                "`{name}` is private, so on several ranks each would clip by another norm, and the \
-                 replicas would drift; add `with_collectives`"
-            ));
+        let has_peers = || Rank::from_env().is_ok_and(|rank| rank.world_size() > 1);
+        if placement == Placement::Private && has_peers() {
+            return Err(invalid(format_args!(
+                "cannot clip: `{name}` is private, so each rank would clip by another norm, and the \
+                 replicas would drift apart; add `with_collectives`, or leave out `with_clipping`"
+            )));
         }
         Ok(())
     }

@@ -98,3 +98,32 @@ fn a_declared_buffer_is_saved_and_not_trained() -> Result<()> {
     assert_eq!(Live::of(&params)?.components["model"].tensors["bias"].role, Role::Buffer);
     Ok(())
 }
+
+#[test]
+fn a_private_parameter_cannot_be_clipped_by_one_of_several_ranks_alone() -> Result<()> {
+    const NAME: &str =
+        "params::a_private_parameter_cannot_be_clipped_by_one_of_several_ranks_alone";
+    let params = Params::seeded(1, CPU);
+    params.place("w", Placement::Private);
+    let weight = params.builder().get_with_hints(2, "w", Init::Const(1.))?;
+    let optimizer = AdamW::new(&params, AdamConfig::new(0.1))?;
+    let mut state =
+        TrainingState::new(params, optimizer, Rng::seeded(1)).with_clipping(Clipping::L2(1.));
+    let stepped = state.backward_step(&weight.sum_all()?);
+    if std::env::var_os("WORLD_SIZE").is_some() {
+        assert!(stepped.unwrap_err().to_string().contains("`w` is private"));
+        return Ok(());
+    }
+    stepped?;
+
+    // The same again, as a launcher would start it.
+    let mut as_a_rank = std::process::Command::new(std::env::current_exe()?);
+    as_a_rank.args(["--exact", NAME]).envs([
+        ("RANK", "0"),
+        ("LOCAL_RANK", "0"),
+        ("WORLD_SIZE", "2"),
+    ]);
+    let report = String::from_utf8(as_a_rank.output()?.stdout)?;
+    assert!(report.contains("1 passed"), "{report}");
+    Ok(())
+}
