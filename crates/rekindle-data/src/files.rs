@@ -76,6 +76,7 @@ fn expand(pattern: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// A hash of a few blocks, spread evenly from the file's start to its end. A small file counts whole.
+/// It tells most other files apart at once, while the hash of the whole content may take a while.
 pub fn sampled_hash(file: &File, size: u64) -> io::Result<u64> {
     let mut sample = vec![0; size.min(SAMPLED_BLOCKS * BLOCK_SIZE) as usize];
     if sample.len() as u64 == size {

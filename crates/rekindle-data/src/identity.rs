@@ -1,6 +1,6 @@
-use std::{collections::BTreeMap, fmt, fs::File, path::Path};
+use std::{collections::BTreeMap, fmt, fs::File, path::Path, sync::Arc};
 
-use crate::{Error, Result, files};
+use crate::{Error, Result, content::Content, files};
 
 /// What a data set is, so that a resume on other data is refused by name.
 ///
@@ -19,11 +19,21 @@ use crate::{Error, Result, files};
 /// let dataset = from_fn(1, |index, _| Ok(index as u32)).with_identity(identity);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Identity {
     pub(crate) config: BTreeMap<String, String>,
+    /// What can be said of each file at once: its size, and a hash of a few samples.
     pub(crate) files: BTreeMap<String, String>,
+    pub(crate) contents: BTreeMap<String, Arc<Content>>,
 }
+
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.config == other.config && self.files == other.files
+    }
+}
+
+impl Eq for Identity {}
 
 impl Identity {
     /// One that says nothing.
@@ -38,8 +48,10 @@ impl Identity {
         self
     }
 
-    /// Adds the files that a path or a pattern names: each one's name, size, and a hash of 32 KiB
-    /// from eight places in it. Every checkpoint lists them, so of a million images, give the index.
+    /// Adds the files that a path or a pattern names: each one's name, and a hash of its content. A
+    /// loader then refuses any change to them, at a resume or during the run, as it does for
+    /// [token files](crate::Tokens#changed-files). Every checkpoint lists them, so of a million
+    /// images, give the index.
     ///
     /// # Errors
     ///
@@ -52,9 +64,11 @@ impl Identity {
                 return Err(Error::bad_file(&path, problem));
             }
             let file = File::open(&path).map_err(Error::io(&path))?;
-            let size = file.metadata().map_err(Error::io(&path))?.len();
+            let content = Content::open(&path, &file)?;
+            let size = content.size();
             let hash = files::sampled_hash(&file, size).map_err(Error::io(&path))?;
-            self.files.insert(name, format!("{size} bytes, hash {hash:016x}"));
+            self.files.insert(name.clone(), format!("{size} bytes, hash {hash:016x}"));
+            self.contents.insert(name, Arc::new(content));
         }
         Ok(self)
     }

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod collate;
+mod content;
 mod dataset;
 mod error;
 mod files;

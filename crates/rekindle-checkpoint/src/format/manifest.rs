@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use rekindle_state::{
     Role,
-    raw::{Json, JsonText},
+    raw::{InputRecords, Json, JsonText},
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 
@@ -100,6 +100,9 @@ pub struct Component {
     pub settings: Option<Json>,
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "null_counts")]
     pub value: Option<JsonText>,
+    /// The times and hashes of the files that it reads, as rank 0 has them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty", serialize_with = "one_line_each")]
+    pub inputs: InputRecords,
     /// Whether the value is rank 0's alone.
     #[serde(default, skip_serializing_if = "is_default")]
     pub private_value: bool,
@@ -134,7 +137,7 @@ pub struct Slice {
 
 impl Document for Manifest {
     const NAME: &str = "the manifest";
-    const NEWEST_VERSION: u64 = 2;
+    const NEWEST_VERSION: u64 = 3;
     /// A 70 B model with its optimizer on 256 ranks takes about 100 MB.
     const SIZE_LIMIT: u64 = 512 << 20;
 }
@@ -142,6 +145,9 @@ impl Document for Manifest {
 impl Manifest {
     /// The lowest version that can hold it.
     pub fn version_needed(&self) -> u64 {
+        if self.components.values().any(|component| !component.inputs.is_empty()) {
+            return 3;
+        }
         if self.history.is_empty() && self.recorded.is_empty() { FIRST_VERSION } else { 2 }
     }
 

@@ -109,6 +109,10 @@ pub async fn run(
     let mut resume = Resume { peers, claimant, checker, gate };
     let restored = resume.restore_head(state).await?;
 
+    for inputs in live.components.values().filter_map(|component| component.inputs.as_ref()) {
+        inputs.start();
+    }
+
     let components = live.components.keys().cloned().collect();
     let step = live.step.and(Some(state.current_step()?));
     let claim = resume.claimant.map(|claimant| Claim { log: claimant.log, components, step });

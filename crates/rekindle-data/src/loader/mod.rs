@@ -7,6 +7,7 @@ use std::{fmt, ops::Range, sync::Arc};
 use parking_lot::Mutex;
 use pool::Pool;
 use reader::{ReadBatch, Reader};
+use rekindle_state::raw::Inputs;
 pub use saved::{position_of, state_at};
 
 use crate::{
@@ -107,7 +108,8 @@ impl<B: Send + 'static> Loader<B> {
     /// # Errors
     ///
     /// [`Error::Item`] or [`Error::Collate`] if making it failed or panicked, [`Error::Invalid`] for
-    /// a bad setting, and [`Error::AlreadyTaken`] if a restore has gone past batches that were to be
+    /// a bad setting, [`Error::BadFile`] if one of the data's files has changed, and
+    /// [`Error::AlreadyTaken`] if a restore has gone past batches that were to be
     /// skipped. The position stays where it was, so another call tries the same batch again.
     pub fn next_batch(&mut self) -> Result<B> {
         self.check()?;
@@ -123,11 +125,16 @@ impl<B: Send + 'static> Loader<B> {
             )));
         }
 
+        self.order.sources.contents.start();
         let batch = if self.workers == 0 {
             self.reader.read(&self.order, start, &|| false)?
         } else {
             self.receive_batch()?
         };
+        if let Err(error) = self.order.sources.contents.check() {
+            self.discard_read_ahead();
+            return Err(error);
+        }
         self.position = after;
         Ok(batch)
     }

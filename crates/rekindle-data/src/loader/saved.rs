@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rekindle_state::{Error, Restored, Result, State, Stateful};
+use rekindle_state::{Error, Restored, Result, State, Stateful, raw::with_inputs};
 use serde::{Deserialize, Serialize};
 
 use super::Loader;
@@ -73,7 +73,9 @@ pub fn position_of<B>(loader: &Loader<B>) -> Position {
 /// If one of its settings cannot be used.
 pub fn state_at<B>(loader: &Loader<B>, position: &Position) -> Result<State> {
     loader.check().map_err(|error| Error::invalid("the loader cannot be used:", error))?;
-    Ok(State::new().kind("loader").settings(&loader.settings()).value(&loader.value_at(position)))
+    let state = State::new().kind("loader").settings(&loader.settings());
+    let state = state.value(&loader.value_at(position));
+    Ok(with_inputs(state, loader.order.sources.contents.clone()))
 }
 
 impl<B> Stateful for Loader<B> {

@@ -32,7 +32,9 @@ pub struct Order {
 /// Where the whole job stands. What was skipped counts as passed.
 #[derive(Clone, Debug)]
 pub struct Position {
+    /// How many batches lie before it.
     pub batches: u64,
+    /// How many samples do.
     pub samples: u64,
     /// One for each source, in their order.
     pub cursors: Vec<Cursor>,

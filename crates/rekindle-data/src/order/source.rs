@@ -1,15 +1,18 @@
 //! What the order knows of each data set.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::Interleave;
-use crate::{Error, Identity, Result, mixture::Part};
+use crate::{Error, Identity, Result, content::Contents, mixture::Part};
 
 #[derive(Debug)]
 pub struct Sources {
     /// In the order of their names.
     pub list: Vec<Source>,
     pub interleave: Interleave,
+    pub contents: Arc<Contents>,
     /// Why they cannot be used. A loader's constructors do not fail, so it is told later.
     problem: Option<String>,
 }
@@ -38,7 +41,18 @@ impl Sources {
             Err(problem) => (Vec::new(), Some(problem)),
         };
         let weights = Vec::from_iter(list.iter().map(|source| source.weight));
-        Self { list, interleave: Interleave::new(&weights), problem }
+        let mut files = Vec::new();
+        for source in &list {
+            for (file, content) in &source.identity.contents {
+                files.push((format!("sources.{}.files.{file}", source.name), content.clone()));
+            }
+        }
+        Self {
+            list,
+            interleave: Interleave::new(&weights),
+            contents: Contents::new(files),
+            problem,
+        }
     }
 
     pub fn check(&self) -> Result<()> {

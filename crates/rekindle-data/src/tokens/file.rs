@@ -5,11 +5,11 @@ use std::{
     fs::File,
     ops::Range,
     path::PathBuf,
-    sync::atomic::{AtomicUsize, Ordering},
-    time::SystemTime,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
-
-use parking_lot::Mutex;
 
 use super::{
     encoding::Width,
@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     Error, Result,
+    content::Content,
     files::{Found, read_exact_at, sampled_hash},
 };
 
@@ -30,10 +31,8 @@ pub struct TokenFile {
     pub name: String,
     path: PathBuf,
     layout: Layout,
-    size: u64,
-    hash: u64,
-    /// The file's time of modification when it last had that hash.
-    modified: Mutex<Option<SystemTime>>,
+    pub content: Arc<Content>,
+    sampled_hash: u64,
     kept: Option<KeptOpen>,
 }
 
@@ -41,24 +40,26 @@ impl TokenFile {
     pub fn open(found: Found, width: Option<Width>) -> Result<Self> {
         let Found { path, name } = found;
         let file = File::open(&path).map_err(Error::io(&path))?;
-        let metadata = file.metadata().map_err(Error::io(&path))?;
-        let size = metadata.len();
+        let content = Arc::new(Content::open(&path, &file)?);
+        let size = content.size();
 
         let mut start = vec![0; size.min(MAX_HEADER_SIZE) as usize];
         read_exact_at(&file, &mut start, 0).map_err(Error::io(&path))?;
         let layout = Layout::of(&path, &start, size, width)?;
-        let hash = sampled_hash(&file, size).map_err(Error::io(&path))?;
-        let modified = Mutex::new(metadata.modified().ok());
-        Ok(Self { name, path, layout, size, hash, modified, kept: KeptOpen::if_room(file) })
+        let sampled_hash = sampled_hash(&file, size).map_err(Error::io(&path))?;
+        Ok(Self { name, path, layout, content, sampled_hash, kept: KeptOpen::if_room(file) })
     }
 
     pub fn count(&self) -> u64 {
         self.layout.count
     }
 
-    /// What a checkpoint records of it.
+    /// Its entry among the loader's settings.
     pub fn summary(&self) -> String {
-        format!("{} {} tokens, hash {:016x}", self.layout.count, self.layout.encoding, self.hash)
+        format!(
+            "{} {} tokens, hash {:016x}",
+            self.layout.count, self.layout.encoding, self.sampled_hash
+        )
     }
 
     /// Appends the tokens in `range`.
@@ -71,7 +72,7 @@ impl TokenFile {
         let mut bytes = vec![0; ((range.end - range.start) * encoding.size()) as usize];
         let outcome = read_exact_at(file, &mut bytes, offset + range.start * encoding.size());
         // After the read, so that it vouches for these bytes. If the read failed, it may say why.
-        self.check_unchanged(file)?;
+        self.content.check_unchanged(file)?;
         outcome.map_err(Error::io(&self.path))?;
 
         encoding.decode(&bytes, tokens).map_err(|number| {
@@ -81,31 +82,6 @@ impl TokenFile {
             );
             Error::bad_file(&self.path, problem)
         })
-    }
-
-    fn check_unchanged(&self, file: &File) -> Result<()> {
-        let metadata = file.metadata().map_err(Error::io(&self.path))?;
-        let size = metadata.len();
-        if size != self.size {
-            let verdict = if size < self.size { "has been cut" } else { "has grown" };
-            let problem = format_args!(
-                "{verdict} since it was opened, from {} bytes to {size}; put it back, and resume",
-                self.size
-            );
-            return Err(Error::bad_file(&self.path, problem));
-        }
-
-        let modified = metadata.modified().ok();
-        if modified == *self.modified.lock() {
-            return Ok(());
-        }
-        // A file that was only touched, as people do to keep it on a scratch disk, is still good.
-        if sampled_hash(file, size).map_err(Error::io(&self.path))? != self.hash {
-            let problem = "has been rewritten since it was opened; put it back, and resume";
-            return Err(Error::bad_file(&self.path, problem));
-        }
-        *self.modified.lock() = modified;
-        Ok(())
     }
 }
 

@@ -24,6 +24,12 @@ use crate::{Identity, Result, files};
 /// larger than memory, and one that is cut during the run gives an error. The whole process keeps
 /// at most 64 of them open.
 ///
+/// # Changed files
+///
+/// A [`Loader`](crate::Loader) hashes each file once, and refuses any change to it, at a resume or
+/// during the run. A start waits 2 seconds for the hashes at most, and the rest is done in the
+/// background. Files may move, or be touched, and are then hashed again.
+///
 /// # Example
 ///
 /// ```
@@ -111,6 +117,7 @@ impl Tokens {
         let mut identity = Identity::new();
         for Shard { file, .. } in self.shards.iter() {
             identity.files.insert(file.name.clone(), file.summary());
+            identity.contents.insert(file.name.clone(), file.content.clone());
         }
         identity
     }

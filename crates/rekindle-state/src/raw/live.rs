@@ -1,8 +1,8 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use candle_core::{Device, Tensor};
 
-use super::{child_path, component_name, whole_dims};
+use super::{Inputs, child_path, component_name, whole_dims};
 use crate::{
     Error, Integrity, Metrics, Placement, Result, Role, State, Stateful,
     json::{self, Json, JsonText},
@@ -32,6 +32,7 @@ pub struct LiveComponent {
     /// Where to make variable tensors that only the checkpoint has, if they may come and go.
     pub variable_names: Option<Device>,
     pub is_private: bool,
+    pub inputs: Option<Arc<dyn Inputs>>,
 }
 
 #[derive(Clone, Debug)]
@@ -190,11 +191,12 @@ fn check_component_name(name: &str) -> Result<()> {
 impl LiveComponent {
     fn is_empty(&self) -> bool {
         // Every field is named, so that a new one cannot be forgotten here.
-        let Self { kind, settings, value, tensors, variable_names, is_private: _ } = self;
+        let Self { kind, settings, value, tensors, variable_names, is_private: _, inputs } = self;
         kind.is_none()
             && settings.is_none()
             && value.is_none()
             && tensors.is_empty()
             && variable_names.is_none()
+            && inputs.is_none()
     }
 }

@@ -2,11 +2,13 @@
 //!
 //! It is public only because they are separate crates, and may change in any release.
 
+mod inputs;
 mod live;
 mod model;
 mod plan;
 mod settings;
 
+pub use inputs::{InputRecords, Inputs, with_inputs};
 pub use live::{Live, LiveComponent, LiveTensor, LiveValue};
 pub use model::{BaseSettings, LoraSettings, ModelSettings, PEFT_PREFIX, without_peft_prefix};
 pub use plan::{Cut, Outline, Plan, StoredComponent, StoredTensor, Target};

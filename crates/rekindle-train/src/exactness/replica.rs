@@ -56,7 +56,13 @@ impl Replica {
             self.parts.insert((name.clone(), Some(tensor_name)), Part::Tensor { shape, bytes });
         }
 
-        let stored = StoredComponent { kind: live.kind, settings: live.settings, value, tensors };
+        let stored = StoredComponent {
+            kind: live.kind,
+            settings: live.settings,
+            value,
+            tensors,
+            ..StoredComponent::default()
+        };
         self.outline.components.insert(name, stored);
         Ok(())
     }

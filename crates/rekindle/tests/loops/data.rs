@@ -159,3 +159,79 @@ fn changed_token_files_are_refused_by_name_and_moved_ones_are_not() -> Result<()
     assert_eq!(changed.batches(), 1);
     Ok(())
 }
+
+/// A file of tokens, and the two ways in which a loader can know it.
+struct TokenFile(tempfile::NamedTempFile);
+
+impl TokenFile {
+    const SIZE: usize = 1 << 20;
+
+    fn new() -> Result<Self> {
+        let file = tempfile::NamedTempFile::new()?;
+        fs::write(&file, vec![1; Self::SIZE])?;
+        Ok(Self(file))
+    }
+
+    fn loader(&self, as_tokens: bool) -> Result<Loader<Tensor>> {
+        if as_tokens {
+            return Ok(Loader::new(Tokens::open_with_width(&self.0, Width::U16)?.windows(9)));
+        }
+        let identity = rekindle::data::Identity::new().with_files(&self.0)?;
+        Ok(Loader::new(from_fn(9, |index, _| Ok(vec![index as u32])).with_identity(identity)))
+    }
+
+    /// Sets one byte that no sample covers, and leaves the file its size and its time.
+    fn set_byte(&self, value: u8) -> Result<()> {
+        use std::io::{Seek, SeekFrom, Write};
+        let mut file = self.0.as_file();
+        let modified = file.metadata()?.modified()?;
+        file.seek(SeekFrom::Start(50_000))?;
+        file.write_all(&[value])?;
+        Ok(file.set_modified(modified)?)
+    }
+}
+
+#[test]
+fn one_changed_byte_refuses_a_resume_unless_the_change_is_allowed() -> Result<()> {
+    for as_tokens in [true, false] {
+        let file = TokenFile::new()?;
+        let state = || anyhow::Ok(Components::new().with("data", file.loader(as_tokens)?));
+        let store = saved(&mut state()?)?;
+
+        file.set_byte(1)?;
+        Checkpointer::new(&store, "test").resume(&mut state()?)?;
+
+        file.set_byte(0)?;
+        let name = file.0.path().file_name().unwrap().display();
+        assert_eq!(refusal(&store, &mut state()?), [format!("data.sources.main.files.{name}")]);
+
+        let mut changed = state()?;
+        let mut run = Checkpointer::new(&store, "test")
+            .allow_change("data.sources.main")
+            .resume(&mut changed)?;
+        assert_eq!(run.resumed().unwrap().report.changed.len(), 1);
+        run.finish(&changed)?;
+        Checkpointer::new(&store, "test").resume(&mut state()?)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn one_changed_byte_stops_a_run_and_a_touch_does_not() -> Result<()> {
+    for as_tokens in [true, false] {
+        let file = TokenFile::new()?;
+        let mut loader = file.loader(as_tokens)?;
+        loader.next_batch()?;
+        file.set_byte(1)?;
+        loader.next_batch()?;
+
+        file.set_byte(0)?;
+        let message = loader.next_batch().unwrap_err().to_string();
+        assert!(message.contains("has been rewritten since it was opened"), "{message}");
+        assert_eq!(loader.batches(), 2);
+
+        file.set_byte(1)?;
+        loader.next_batch()?;
+    }
+    Ok(())
+}

@@ -30,6 +30,7 @@ fn outline_component(component: &Component) -> StoredComponent {
         kind: component.kind.clone(),
         settings: component.settings.clone(),
         value: component.value.clone(),
+        inputs: component.inputs.clone(),
         tensors,
     }
 }

@@ -125,7 +125,9 @@ impl Capture {
                 let role = live.role;
                 capture.names.push(Name { component, tensor: name, role, placement, blob });
             }
+            let inputs = content.inputs.map(|inputs| inputs.record()).transpose()?;
             let described = manifest::Component {
+                inputs: inputs.unwrap_or_default(),
                 kind: content.kind,
                 settings: content.settings,
                 value: content.value.map(|value| value.json),

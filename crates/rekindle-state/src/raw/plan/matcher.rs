@@ -113,7 +113,26 @@ impl<'a> Matcher<'a> {
             let moved = stored.zip(live).and_then(|(stored, live)| with_moved_base(stored, live));
             self.match_settings(name, moved.as_ref().or(stored), live);
         }
+        self.match_inputs(name, live, stored);
         self.match_value(name, live, stored);
+    }
+
+    /// Compares the contents of the files that the component reads.
+    fn match_inputs(&mut self, name: &str, live: &LiveComponent, stored: &StoredComponent) {
+        let Some(inputs) = &live.inputs else { return };
+        let setting_of = |file: &str| format!("{name}.{file}");
+        // A file whose size already shows a difference need not be read.
+        let known = self.setting_differences.iter().chain(&self.plan.report.changed);
+        let known: HashSet<String> = known.map(|difference| difference.name.clone()).collect();
+        let mut records = stored.inputs.clone();
+        records.retain(|file, _| !known.contains(&setting_of(file)));
+
+        for mut difference in inputs.compare(&records) {
+            difference.name = setting_of(&difference.name);
+            self.report_setting(difference);
+        }
+        records.retain(|file, _| !self.may_change(&setting_of(file)));
+        self.plan.expected_inputs.push((inputs.clone(), records));
     }
 
     /// Settings from another tool count only if it recorded them.
@@ -144,14 +163,20 @@ impl<'a> Matcher<'a> {
 
             // An allowance may name a field of a setting that one side lacks as a whole.
             self.unmatched_allowances.retain(|allowed| !is_within(allowed, setting, '.'));
-
-            let allowances = &self.options.may_change;
-            if allowances.iter().any(|allowed| is_within(setting, allowed, '.')) {
-                self.plan.report.changed.push(difference);
-            } else {
-                self.setting_differences.push(difference);
-            }
+            self.report_setting(difference);
         });
+    }
+
+    fn report_setting(&mut self, difference: Difference) {
+        if self.may_change(&difference.name) {
+            self.plan.report.changed.push(difference);
+        } else {
+            self.setting_differences.push(difference);
+        }
+    }
+
+    fn may_change(&self, setting: &str) -> bool {
+        self.options.may_change.iter().any(|allowed| is_within(setting, allowed, '.'))
     }
 
     fn match_value(&mut self, name: &str, live: &LiveComponent, stored: &StoredComponent) {

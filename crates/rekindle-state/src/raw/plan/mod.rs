@@ -4,7 +4,10 @@ mod matcher;
 mod outline;
 mod target;
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use candle_core::Device;
 use matcher::Matcher;
@@ -12,7 +15,7 @@ pub use outline::{Outline, StoredComponent, StoredTensor};
 use rekindle_device::Identity;
 pub use target::{Cut, Target};
 
-use super::{Live, is_within};
+use super::{InputRecords, Inputs, Live, is_within};
 use crate::{
     Change, Error, Integrity, Metrics, RestoreOptions, RestoreReport, Restored, Result, Stateful,
     integrity::DirtyScope, restored::Handback,
@@ -40,6 +43,8 @@ pub struct Plan {
     handbacks: BTreeMap<String, Handback>,
     /// Each guard, and how much of what it guards is to be written.
     guards: Vec<(Integrity, DirtyScope)>,
+    /// The files that have to stay as they were recorded.
+    expected_inputs: Vec<(Arc<dyn Inputs>, InputRecords)>,
     metrics: Vec<Metrics>,
     step_before: u64,
 }
@@ -165,6 +170,9 @@ impl Plan {
         // Only now, since a guard may be listed twice and be cleared by its later entry.
         for (guard, _) in &self.guards {
             guard.check()?;
+        }
+        for (inputs, stored) in &self.expected_inputs {
+            inputs.expect(stored);
         }
         let step = state.current_step()?;
         if step < self.step_before {

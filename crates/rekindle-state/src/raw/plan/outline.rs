@@ -7,7 +7,7 @@ use candle_core::DType;
 use crate::{
     Role,
     json::{Json, JsonText},
-    raw::PairImported,
+    raw::{InputRecords, PairImported},
 };
 
 /// A checkpoint without its bytes.
@@ -25,6 +25,7 @@ pub struct StoredComponent {
     pub kind: Option<String>,
     pub settings: Option<Json>,
     pub value: Option<JsonText>,
+    pub inputs: InputRecords,
     pub tensors: BTreeMap<String, StoredTensor>,
 }
 
