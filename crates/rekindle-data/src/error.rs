@@ -35,8 +35,9 @@ pub enum Error {
 
     /// A token file has no header, so nothing says how wide its tokens are.
     #[error(
-        "`{}` has neither a .npy nor an llm.c header, so the width of its tokens is unknown; give it \
-         with `Tokens::open_with_width` (nanoGPT writes `Width::U16`)",
+        "`{}` has no header and no `.idx` beside it, so the width of its tokens is unknown; look up \
+         which the tool that wrote it uses, and give that to `Tokens::open_with_width`: `Width::U32` \
+         for a vocabulary of over 65,536, and often `Width::U16` for a smaller one",
         path.display()
     )]
     #[non_exhaustive]

@@ -1,6 +1,7 @@
 mod encoding;
 mod file;
 mod layout;
+mod megatron;
 mod npy;
 mod windows;
 
@@ -10,7 +11,7 @@ pub use encoding::Width;
 use file::TokenFile;
 pub use windows::Windows;
 
-use crate::{Identity, Result, files};
+use crate::{Error, Identity, Result, files};
 
 /// Token files, read as one long row of tokens. Clones share the files.
 ///
@@ -18,7 +19,9 @@ use crate::{Identity, Result, files};
 /// |---|---|---|
 /// | llm.c | its header | `u16` (GPT-2) or `u32` (Llama 3) |
 /// | `.npy` | its header | integers of 8 to 64 bits; of several dimensions, row after row |
-/// | raw, as nanoGPT writes them | [`open_with_width`](Self::open_with_width) | `u16` or `u32` |
+/// | LitGPT's packed files | its header | integers of 8 to 64 bits |
+/// | Megatron's `.bin` | the `.idx` beside it, which a pattern passes over | likewise |
+/// | raw, as nanoGPT writes them, and Dolma and OLMo under the name `.npy` | [`open_with_width`](Self::open_with_width) | `u16` or `u32` |
 ///
 /// All are little-endian. Only what is asked for is read, and nothing is mapped, so the files may be
 /// larger than memory, and one that is cut during the run gives an error. The whole process keeps
@@ -59,9 +62,9 @@ impl Tokens {
     ///
     /// # Errors
     ///
-    /// [`Error::NoFiles`](crate::Error::NoFiles) if nothing matches,
-    /// [`Error::UnknownWidth`](crate::Error::UnknownWidth) if a file has no header, and
-    /// [`Error::BadFile`](crate::Error::BadFile) if one is empty, is not of the size that its header
+    /// [`Error::NoFiles`] if nothing matches,
+    /// [`Error::UnknownWidth`] if a file has no header, and
+    /// [`Error::BadFile`] if one is empty, is not of the size that its header
     /// gives, or does not hold tokens.
     pub fn open(pattern: impl AsRef<Path>) -> Result<Self> {
         Self::open_all(pattern.as_ref(), None)
@@ -91,7 +94,13 @@ impl Tokens {
     fn open_all(pattern: &Path, width: Option<Width>) -> Result<Self> {
         let mut shards = Vec::new();
         let mut start = 0_u64;
-        for found in files::find(pattern)? {
+        let mut token_files = files::find(pattern)?;
+        token_files.retain(|found| !megatron::is_index(&found.path));
+        if token_files.is_empty() {
+            let problem = "names only an index; give the `.bin` file beside it";
+            return Err(Error::bad_file(pattern, problem));
+        }
+        for found in token_files {
             let file = TokenFile::open(found, width)?;
             let end = start.saturating_add(file.count());
             shards.push(Shard { file, tokens: start..end });

@@ -137,3 +137,75 @@ fn a_file_that_is_cut_during_the_run_is_an_error() -> Result<()> {
     );
     Ok(())
 }
+
+/// Megatron's index for one sequence of `count` tokens.
+fn megatron_index(code: u8, count: i32) -> Vec<u8> {
+    let mut bytes = b"MMIDIDX\0\0".to_vec();
+    bytes.extend(1_u64.to_le_bytes());
+    bytes.push(code);
+    bytes.extend([1_u64, 2].map(u64::to_le_bytes).concat());
+    bytes.extend(count.to_le_bytes());
+    bytes.extend([0_i64, 0, 1].map(i64::to_le_bytes).concat());
+    bytes
+}
+
+#[test]
+fn raw_tokens_may_be_called_npy() -> Result<()> {
+    let folder = tempdir()?;
+    let path = folder.path().join("part-0-00000.npy");
+    fs::write(&path, raw(70_000..70_012, 4))?;
+    assert!(matches!(Tokens::open(&path), Err(Error::UnknownWidth { .. })));
+    assert_eq!(
+        all_of(&Tokens::open_with_width(&path, Width::U32)?)?,
+        Vec::from_iter(70_000..70_012)
+    );
+    Ok(())
+}
+
+#[test]
+fn megatrons_index_gives_the_width_and_is_never_read_as_tokens() -> Result<()> {
+    let folder = tempdir()?;
+    let [tokens, index] = ["corpus.bin", "corpus.idx"].map(|name| folder.path().join(name));
+    for (code, size, other_width) in [(4, 4, Width::U16), (8, 2, Width::U32)] {
+        fs::write(&tokens, raw(60_000..60_012, size))?;
+        fs::write(&index, megatron_index(code, 12))?;
+        for pattern in [&tokens, &folder.path().join("corpus*")] {
+            assert_eq!(all_of(&Tokens::open(pattern)?)?, Vec::from_iter(60_000..60_012));
+        }
+        let message = Tokens::open_with_width(&tokens, other_width).unwrap_err().to_string();
+        assert!(message.contains(&format!("{size} bytes by its index `corpus.idx`")), "{message}");
+    }
+    let message = Tokens::open_with_width(&index, Width::U16).unwrap_err().to_string();
+    assert!(message.contains("give the `.bin` file"), "{message}");
+
+    fs::write(&index, megatron_index(8, 13))?;
+    assert!(Tokens::open(&tokens).unwrap_err().to_string().contains("says 26"));
+    let whole = megatron_index(8, 12);
+    for size in 9..46 {
+        fs::write(&index, &whole[..size])?;
+        assert!(Tokens::open(&tokens).unwrap_err().to_string().contains("corpus.idx` is cut"));
+    }
+    Ok(())
+}
+
+#[test]
+fn litgpts_header_is_not_read_as_tokens() -> Result<()> {
+    let folder = tempdir()?;
+    let path = folder.path().join("packed.bin");
+    let header = [b"LITPKDS", &1_u64.to_le_bytes()[..], &[8], &12_u64.to_le_bytes()].concat();
+    fs::write(&path, [header, raw(100..112, 2)].concat())?;
+    for tokens in [Tokens::open(&path)?, Tokens::open_with_width(&path, Width::U16)?] {
+        assert_eq!(all_of(&tokens)?, Vec::from_iter(100..112));
+    }
+    Ok(())
+}
+
+#[test]
+fn four_byte_tokens_are_not_taken_for_twice_as_many_of_two() -> Result<()> {
+    let folder = tempdir()?;
+    let path = folder.path().join("train.bin");
+    fs::write(&path, raw(65_500..65_600, 4))?;
+    let message = Tokens::open_with_width(&path, Width::U16).unwrap_err().to_string();
+    assert!(message.contains("give `Width::U32`"), "{message}");
+    Ok(())
+}
