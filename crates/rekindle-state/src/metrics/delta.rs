@@ -15,6 +15,13 @@ impl Delta {
         self.rewound_to.is_none() && self.added.is_empty()
     }
 
+    /// Whether it adds a value or an event after `step`.
+    pub fn reaches_past(&self, step: u64) -> bool {
+        let mut last_points = self.added.names().filter_map(|name| self.added.series(name).last());
+        last_points.any(|(last, _)| *last > step)
+            || self.added.events().any(|event| event.step > step)
+    }
+
     pub(super) fn apply(&mut self, change: Change<'_>) {
         match change {
             Change::Value { step, name, value } => self.added.insert(step, name, value),

@@ -3,6 +3,8 @@
 mod delta;
 mod feed;
 mod history;
+mod observers;
+mod unsaved;
 
 use std::{
     fmt, mem,
@@ -10,9 +12,12 @@ use std::{
 };
 
 pub use delta::Delta;
-pub use feed::Feed;
+use feed::Inbox;
+pub use feed::{Feed, Listener};
 pub use history::{Event, MetricHistory};
-use parking_lot::Mutex;
+use observers::Observers;
+use parking_lot::{Mutex, ReentrantMutex};
+pub use unsaved::{Restore, Unsaved};
 
 use crate::{Error, Result};
 
@@ -24,8 +29,8 @@ const MAX_TEXT_SIZE: usize = 64 << 10;
 /// A `TrainingState` has one. Any other state is given one by
 /// [`Components::with_metrics`](crate::Components::with_metrics) or
 /// [`State::metrics`](crate::State::metrics). Each save stores what has been recorded since the one
-/// before, so record a step's values before you save it: a resumed run does not come back to them.
-/// Until a save takes them, values are held in memory, at 16 bytes each.
+/// before. Record a step's values before you save it: only then can a new best value make the save
+/// due. Until a save takes them, values are held in memory, at 16 bytes each.
 ///
 /// Metrics are no component, and no part of a [fingerprint](crate::fingerprint).
 ///
@@ -45,7 +50,7 @@ const MAX_TEXT_SIZE: usize = 64 << 10;
 /// # Ok::<(), rekindle_state::Error>(())
 /// ```
 #[derive(Clone, Default)]
-pub struct Metrics(Arc<Mutex<Listeners>>);
+pub struct Metrics(Arc<Shared>);
 
 /// One thing that [`Metrics`] have been told, as an [observer](Metrics::observe) hears it.
 #[derive(Clone, Copy, Debug)]
@@ -62,22 +67,44 @@ pub enum Change<'a> {
     },
     /// An event was noted.
     Event(&'a Event),
-    /// A restore has taken the state back, and what came after this step no longer counts.
+    /// A restore has taken the state back and training goes on from there, so what came after this
+    /// step no longer counts.
     Rewind {
-        /// The step that the state is now at.
+        /// The step that the restore went back to.
         step: u64,
     },
 }
 
-type Observer = Box<dyn FnMut(Change<'_>) -> Result<()> + Send>;
+impl Change<'_> {
+    fn step(&self) -> u64 {
+        match self {
+            Self::Value { step, .. } | Self::Rewind { step } => *step,
+            Self::Event(event) => event.step,
+        }
+    }
+}
 
 #[derive(Default)]
-struct Listeners {
+struct Shared {
+    runs: Mutex<Runs>,
+    /// An observer may record in its turn, and so take this lock again.
+    observers: ReentrantMutex<Observers>,
+}
+
+#[derive(Default)]
+struct Runs {
     /// One for each run that saves the state.
-    inboxes: Vec<Weak<Mutex<Delta>>>,
+    inboxes: Vec<Weak<Inbox>>,
     /// What was recorded while there was no run.
-    backlog: Delta,
-    observers: Vec<Observer>,
+    backlog: Unsaved,
+}
+
+impl Runs {
+    /// Returns whether there is any run.
+    fn for_each_inbox(&mut self, visit: impl Fn(&Inbox)) -> bool {
+        self.inboxes.retain(|inbox| inbox.upgrade().inspect(|inbox| visit(inbox)).is_some());
+        !self.inboxes.is_empty()
+    }
 }
 
 impl Metrics {
@@ -116,31 +143,34 @@ impl Metrics {
     }
 
     /// Has `observer` told of every change from now on, for instance to feed a dashboard. It runs on
-    /// the thread that records, and must not use these metrics itself.
+    /// the thread that records. It may record a derived value, such as a perplexity, which all
+    /// observers hear next.
     pub fn observe(&self, observer: impl FnMut(Change<'_>) -> Result<()> + Send + 'static) {
-        self.0.lock().observers.push(Box::new(observer));
+        self.0.observers.lock().add(Box::new(observer));
     }
 
-    pub(crate) fn tell(&self, change: Change<'_>) -> Result<()> {
-        let mut listeners = self.0.lock();
-        listeners.inboxes.retain(|inbox| {
-            let Some(inbox) = inbox.upgrade() else { return false };
-            inbox.lock().apply(change);
-            true
-        });
-        if listeners.inboxes.is_empty() {
-            listeners.backlog.apply(change);
+    pub(crate) fn note_restore(&self, step_before: u64, restore: &Restore) {
+        let mut runs = self.0.runs.lock();
+        if !runs.for_each_inbox(|inbox| inbox.note_restore(restore.clone())) {
+            runs.backlog.note_restore(restore.clone());
         }
-        for observer in &mut listeners.observers {
-            observer(change)?;
-        }
-        Ok(())
+        drop(runs);
+        self.0.observers.lock().note_restore(step_before, restore.step);
     }
 
-    fn open_inbox(&self) -> Arc<Mutex<Delta>> {
-        let mut listeners = self.0.lock();
-        let inbox = Arc::new(Mutex::new(mem::take(&mut listeners.backlog)));
-        listeners.inboxes.push(Arc::downgrade(&inbox));
+    fn tell(&self, change: Change<'_>) -> Result<()> {
+        let mut runs = self.0.runs.lock();
+        if !runs.for_each_inbox(|inbox| inbox.apply(change)) {
+            runs.backlog.apply(change);
+        }
+        drop(runs);
+        self.0.observers.lock().tell(change)
+    }
+
+    fn open_inbox(&self, with_backlog: impl FnOnce(Unsaved) -> Inbox) -> Arc<Inbox> {
+        let mut runs = self.0.runs.lock();
+        let inbox = Arc::new(with_backlog(mem::take(&mut runs.backlog)));
+        runs.inboxes.push(Arc::downgrade(&inbox));
         inbox
     }
 

@@ -19,7 +19,7 @@ pub use crate::{
     base::{BaseTensor, base_folder, base_tensors},
     fingerprint::fingerprint_as,
     json::{Json, JsonText, canonical, decode, encode},
-    metrics::{Delta, Feed},
+    metrics::{Delta, Feed, Listener, Restore, Unsaved},
     restored::brings_value,
     rng::{set_stream_positions, stream_positions},
 };

@@ -15,9 +15,9 @@ pub use outline::{Outline, StoredComponent, StoredTensor};
 use rekindle_device::Identity;
 pub use target::{Cut, Target};
 
-use super::{InputRecords, Inputs, Live, is_within};
+use super::{InputRecords, Inputs, Live, Restore, is_within};
 use crate::{
-    Change, Error, Integrity, Metrics, RestoreOptions, RestoreReport, Restored, Result, Stateful,
+    Error, Integrity, Metrics, RestoreOptions, RestoreReport, Restored, Result, Stateful,
     integrity::DirtyScope, restored::Handback,
 };
 
@@ -46,7 +46,10 @@ pub struct Plan {
     /// The files that have to stay as they were recorded.
     expected_inputs: Vec<(Arc<dyn Inputs>, InputRecords)>,
     metrics: Vec<Metrics>,
-    step_before: u64,
+    /// `None` if the state has no step.
+    step_before: Option<u64>,
+    /// The checkpoint's id and step, unless only its weights are restored.
+    source: Option<(String, u64)>,
 }
 
 impl Plan {
@@ -71,7 +74,8 @@ impl Plan {
             plan.guards.push((guard.clone(), written));
         }
         plan.metrics = live.metrics.iter().map(|(_, metrics)| metrics.clone()).collect();
-        plan.step_before = live.step.unwrap_or(0);
+        plan.step_before = live.step;
+        plan.source = stored.saved_as.clone().filter(|_| options.weights_from.is_none());
         Ok(plan)
     }
 
@@ -153,7 +157,7 @@ impl Plan {
         Ok(std::mem::take(&mut self.targets))
     }
 
-    /// Hands back the values and variable tensors, clears the marks, and rewinds the metrics.
+    /// Hands back the values and variable tensors, clears the marks, and tells the metrics.
     ///
     /// # Errors
     ///
@@ -174,13 +178,21 @@ impl Plan {
         for (inputs, stored) in &self.expected_inputs {
             inputs.expect(stored);
         }
-        let step = state.current_step()?;
-        if step < self.step_before {
-            for metrics in &self.metrics {
-                metrics.tell(Change::Rewind { step })?;
-            }
+        if let Some(step_before) = self.step_before {
+            self.tell_metrics(step_before, state.current_step()?);
         }
         Ok(self.report)
+    }
+
+    fn tell_metrics(&self, step_before: u64, step: u64) {
+        let source = self.source.as_ref().filter(|(_, saved_step)| *saved_step == step);
+        if source.is_none() && step == step_before {
+            return;
+        }
+        let restore = Restore { checkpoint: source.map(|(id, _)| id.clone()), step };
+        for metrics in &self.metrics {
+            metrics.note_restore(step_before, &restore);
+        }
     }
 
     /// The values, and the variable tensors, that the checkpoint supplies.

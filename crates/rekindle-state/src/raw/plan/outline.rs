@@ -13,6 +13,8 @@ use crate::{
 /// A checkpoint without its bytes.
 #[derive(Clone, Debug, Default)]
 pub struct Outline {
+    /// Its id and its step, if it is in a store.
+    pub saved_as: Option<(String, u64)>,
     pub components: BTreeMap<String, StoredComponent>,
     /// Whether it was imported with only part of a state. The program supplies the rest.
     pub partial: bool,
