@@ -17,7 +17,7 @@ def unseal(path: Path, expected: str | None = None) -> dict[str, Any]:
     if raw != framed or expected not in (None, digest):
         sys.exit(f"{path} is damaged")
     value: dict[str, Any] = json.loads(content)
-    if value["format"] not in (1, 2):
+    if value["format"] not in (1, 2, 3):
         sys.exit(f"{path} has the unknown format version {value['format']}")
     return value
 
@@ -34,6 +34,8 @@ def read_slice(store: Path, part: dict[str, Any], chunk_size: int) -> bytes:
 def read_history(store: Path, segments: list[dict[str, Any]]) -> dict[str, dict[int, float]]:
     history: dict[str, dict[int, float]] = {}
     for segment in segments:
+        if segment.get("lost"):
+            continue
         path = store / "history" / f"{segment['id']}.safetensors"
         raw = path.read_bytes()
         if xxh3(raw) != segment["xxh3"]:

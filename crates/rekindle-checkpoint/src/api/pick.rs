@@ -61,7 +61,7 @@ impl Pick {
             _ => return Err(self.not_found(retained, storage)),
         };
         let Some(head) = retained.last() else { return Err(self.not_found(retained, storage)) };
-        let lineage = Lineage::trace(storage, head.id, retained)?;
+        let lineage = Lineage::trace(storage, head, retained)?;
         let candidates = Candidates::new(retained, &lineage);
         if let Some(problem) = candidates.unknown_metric(metric) {
             return Err(Error::new(ErrorKind::NotFound, format_args!("in {storage}, {problem}")));

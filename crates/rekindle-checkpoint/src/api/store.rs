@@ -188,6 +188,9 @@ impl Store {
     /// The curves and events of a run, from its start to the checkpoint that `pick` names. A
     /// checkpoint that was saved without [metrics](crate::Metrics) has none.
     ///
+    /// If a file of the history is damaged, the rest is returned with a warning. An event named
+    /// `history` then marks the gap.
+    ///
     /// ```
     /// use rekindle_checkpoint::{Checkpointer, Components, Metrics, Pick, Store};
     ///
@@ -207,8 +210,7 @@ impl Store {
     ///
     /// # Errors
     ///
-    /// As [`checkpoint`](Self::checkpoint). A damaged file of the history is
-    /// [`Corrupt`](crate::ErrorKind::Corrupt) too.
+    /// As [`checkpoint`](Self::checkpoint).
     pub fn history(&self, pick: &Pick) -> Result<MetricHistory> {
         retry_if_expired(|| {
             let retained = survey::history(&self.storage)?.retained;
@@ -238,7 +240,7 @@ impl Store {
     /// Describes `entry`, and finds out whether a rollback has abandoned it.
     pub(crate) fn info_of(&self, entry: &Arc<Entry>, history: &History) -> Result<CheckpointInfo> {
         let head = history.head().unwrap_or(entry);
-        let lineage = Lineage::trace(&self.storage, head.id, slice::from_ref(entry))?;
+        let lineage = Lineage::trace(&self.storage, head, slice::from_ref(entry))?;
         Ok(CheckpointInfo::placed(entry, &lineage))
     }
 

@@ -219,14 +219,16 @@ fn take_over(store: &Store, checkpoint: &ResumeCheckpoint, capture: &Capture) ->
         Ok(Record { experiment, ..history.draft(Kind::Claim) })
     })?;
     let mut leader = Leader::new(log, Retention::default());
-    if let Some(head) = leader.writer.history().head() {
-        match committed_manifest(&store.storage, head) {
-            Ok(manifest) => leader.writer.recorder.inherit(&manifest),
+    if let Some(head) = leader.writer.history().head().cloned() {
+        let manifest = match committed_manifest(&store.storage, &head) {
+            Ok(manifest) => Some(manifest),
             Err(error) if error.is_damage() => {
-                warn(format_args!("earlier metrics are lost: {error}"))
+                warn(format_args!("earlier metrics are lost: {error}"));
+                None
             }
             Err(error) => return Err(error),
-        }
+        };
+        leader.writer.recorder.inherit(&head, manifest.as_ref());
     }
     Ok(Saver::standalone(leader, allow_non_finite))
 }

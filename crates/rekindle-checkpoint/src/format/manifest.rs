@@ -9,10 +9,7 @@ use rekindle_state::{
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 
-use super::{
-    Dtype, Hash, Id, Segment,
-    sealed::{Document, FIRST_VERSION},
-};
+use super::{Ancestry, Dtype, Hash, Id, Segment, sealed::Document};
 
 /// The bytes under one hash, in what this release writes.
 pub const CHUNK_SIZE: usize = 4 << 20;
@@ -26,6 +23,8 @@ pub struct Manifest {
     pub run_id: String,
     pub step: u64,
     pub created: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ancestry: Option<Ancestry>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -143,14 +142,6 @@ impl Document for Manifest {
 }
 
 impl Manifest {
-    /// The lowest version that can hold it.
-    pub fn version_needed(&self) -> u64 {
-        if self.components.values().any(|component| !component.inputs.is_empty()) {
-            return 3;
-        }
-        if self.history.is_empty() && self.recorded.is_empty() { FIRST_VERSION } else { 2 }
-    }
-
     pub fn tensor(&self, component: &str, name: &str) -> Option<&Tensor> {
         self.components.get(component)?.tensors.get(name)
     }

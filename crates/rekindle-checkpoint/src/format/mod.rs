@@ -1,6 +1,8 @@
 //! What is stored, as docs/format.md describes it: no I/O, and no candle. None of it is public.
 
+mod ancestry;
 mod dtype;
+mod entry;
 mod envelope;
 mod hash;
 mod id;
@@ -13,13 +15,15 @@ pub mod segment;
 pub mod shard;
 mod validate;
 
+pub use ancestry::Ancestry;
 pub use dtype::Dtype;
+pub use entry::Entry;
 pub use envelope::Envelope;
 pub use hash::Hash;
 pub use id::Id;
 pub use manifest::Manifest;
 pub use pointer::Pointer;
-pub use record::{Entry, Kind, Record};
+pub use record::{Kind, Record};
 pub use segment::Segment;
 
 pub const LOG: &str = "log";

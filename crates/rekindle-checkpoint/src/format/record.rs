@@ -1,14 +1,11 @@
 //! One entry of the commit log.
 
-use std::{collections::BTreeMap, ops::Not, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Hash, Id, LOG, Manifest,
-    sealed::{Document, FIRST_VERSION},
-};
+use super::{Entry, Id, LOG, sealed::Document};
 
 /// A full list in every record would make the log grow with the square of its length.
 pub const FULL_LIST_EVERY: u64 = 256;
@@ -61,48 +58,6 @@ pub enum Kind {
     Repair,
 }
 
-/// A retained checkpoint, with all that listing and retention need to know of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Entry {
-    pub id: Id,
-    pub manifest: Hash,
-    pub created: Timestamp,
-    /// Of all the shards that it names.
-    pub size: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub label: Option<String>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub metrics: BTreeMap<String, f64>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub recorded: BTreeMap<String, f64>,
-    #[serde(default, skip_serializing_if = "Not::not")]
-    pub pinned: bool,
-    #[serde(default, skip_serializing_if = "Not::not")]
-    pub damaged: bool,
-}
-
-impl Entry {
-    pub fn new(hash: Hash, manifest: &Manifest) -> Self {
-        Self {
-            id: manifest.id,
-            manifest: hash,
-            created: manifest.created,
-            size: manifest.files.values().fold(0, |sum, file| sum.saturating_add(file.size)),
-            label: manifest.label.clone(),
-            metrics: manifest.metrics.clone(),
-            recorded: manifest.recorded.clone(),
-            pinned: false,
-            damaged: false,
-        }
-    }
-
-    /// Of the metrics that it was saved with, and of those that were recorded at its step.
-    pub fn metric_names(&self) -> impl Iterator<Item = &String> {
-        self.metrics.keys().chain(self.recorded.keys())
-    }
-}
-
 impl Kind {
     /// Whether such a record starts an epoch, and so fences the writer of the last.
     pub fn takes_over(self) -> bool {
@@ -133,13 +88,6 @@ impl Record {
         (self.epoch, self.attempt) < (id.epoch, id.attempt)
     }
 
-    /// The lowest version that can hold it.
-    pub fn version_needed(&self) -> u64 {
-        let mut entries = self.head.iter().chain(self.retained.iter().flatten());
-        let has_recorded = entries.any(|entry| !entry.recorded.is_empty());
-        if has_recorded || self.kind == Kind::Label { 2 } else { FIRST_VERSION }
-    }
-
     /// Whether this record can be the one with number `seq`.
     pub fn belongs_at(&self, seq: u64) -> bool {
         let oldest_list = seq - seq % FULL_LIST_EVERY;
@@ -152,7 +100,7 @@ impl Record {
 
 impl Document for Record {
     const NAME: &str = "the log record";
-    const NEWEST_VERSION: u64 = 2;
+    const NEWEST_VERSION: u64 = 3;
     /// Room for a full list of about half a million checkpoints.
     const SIZE_LIMIT: u64 = 128 << 20;
 }

@@ -8,15 +8,13 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::Hash;
 use crate::{Error, Result};
 
-/// The version of a document that uses nothing newer.
 pub const FIRST_VERSION: u64 = 1;
 
 const TAIL: &[u8] = b"}\n";
 
 /// A kind of stored JSON.
 ///
-/// Each kind has versions of its own. All so far are read, and the lowest that can hold the
-/// content is written, so an older release is shut out only by what it could not understand.
+/// Each kind has versions of its own. All so far are read, and the newest is written.
 pub trait Document {
     /// For messages.
     const NAME: &str;

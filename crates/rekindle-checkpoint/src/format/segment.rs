@@ -1,6 +1,6 @@
 //! The files of a metric history. Each is plain safetensors, and holds what changed over some saves.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Not};
 
 use rekindle_state::{Event, raw::Delta};
 use safetensors::{
@@ -14,6 +14,8 @@ use super::{HISTORY, Hash, Id};
 const SUFFIX: &str = ".safetensors";
 const STEPS: &str = "steps/";
 const VALUES: &str = "values/";
+/// The tensor that holds the events, as JSON. The header would have no room for many.
+const EVENTS: &str = "events";
 /// The key of [`Notes`] in the file's metadata.
 const NOTES: &str = "history";
 
@@ -27,12 +29,20 @@ pub struct Segment {
     pub xxh3: Hash,
     /// How many merges deep it is.
     pub level: u32,
+    /// As in the file, for a reader that cannot read that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rewound_to: Option<u64>,
+    /// Whether its writer could not read it. It stays listed, in case the file is put back.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub lost: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Notes {
     rewound_to: Option<u64>,
+    /// Only in format 2.
+    #[serde(default, skip_serializing)]
     events: Vec<Event>,
 }
 
@@ -58,13 +68,17 @@ pub fn encode(delta: &Delta) -> Result<Vec<u8>, String> {
         tensors.push((format!("{STEPS}{name}"), Dtype::U64, vec![runs.len(), 3], steps));
         tensors.push((format!("{VALUES}{name}"), Dtype::F64, vec![points.len()], values));
     }
+    let events = Vec::from_iter(delta.added.events());
+    if !events.is_empty() {
+        let json = serde_json::to_vec(&events).map_err(text)?;
+        tensors.push((EVENTS.to_owned(), Dtype::U8, vec![json.len()], json));
+    }
     let mut views = Vec::new();
     for (name, dtype, shape, bytes) in &tensors {
         let view = TensorView::new(*dtype, shape.clone(), bytes).map_err(text)?;
         views.push((name, view));
     }
-    let events = delta.added.events().cloned().collect();
-    let notes = Notes { rewound_to: delta.rewound_to, events };
+    let notes = Notes { rewound_to: delta.rewound_to, events: Vec::new() };
     let notes = serde_json::to_string(&notes).map_err(text)?;
     safetensors::serialize(views, Some(HashMap::from([(NOTES.into(), notes)]))).map_err(text)
 }
@@ -77,11 +91,15 @@ pub fn decode_onto(history: &mut Delta, bytes: &[u8]) -> Result<(), String> {
     if let Some(step) = notes.rewound_to {
         history.rewind(step);
     }
-    for event in notes.events {
-        history.added.insert_event(event);
-    }
 
     let file = SafeTensors::deserialize(bytes).map_err(text)?;
+    let events = match file.tensor(EVENTS) {
+        Ok(json) => serde_json::from_slice(json.data()).map_err(text)?,
+        Err(_) => notes.events,
+    };
+    for event in events {
+        history.added.insert_event(event);
+    }
     for (tensor_name, values) in file.iter() {
         let Some(name) = tensor_name.strip_prefix(VALUES) else { continue };
         let steps = file.tensor(&format!("{STEPS}{name}")).map_err(text)?;

@@ -173,8 +173,8 @@ impl Claimant {
         let Some((head, older)) = history.retained.split_last() else { return Ok(Vec::new()) };
         let lineage = Lineage::of(self.log.storage(), history)?;
         let mut ancestors = older.to_vec();
-        // One with a later step is from before an import replaced the run.
-        ancestors.retain(|e| !e.damaged && lineage.contains(e.id) && e.id.step <= head.id.step);
+        // In formats 1 and 2, only a later step shows that an import has replaced the run.
+        ancestors.retain(|e| !e.damaged && lineage.contains(e) && e.id.step <= head.id.step);
         ancestors.sort_by_key(|entry| std::cmp::Reverse(entry.id));
         Ok(ancestors)
     }

@@ -66,6 +66,6 @@ impl CheckpointInfo {
     }
 
     pub(crate) fn placed(entry: &Entry, lineage: &Lineage) -> Self {
-        Self { abandoned: !lineage.contains(entry.id), ..Self::new(entry) }
+        Self { abandoned: !lineage.contains(entry), ..Self::new(entry) }
     }
 }

@@ -8,6 +8,7 @@ pub mod log;
 pub mod mailbox;
 pub mod recorder;
 pub mod retention;
+mod segment_writer;
 pub mod segments;
 pub mod sweep;
 pub mod writer;

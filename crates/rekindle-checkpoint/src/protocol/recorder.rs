@@ -1,38 +1,39 @@
-//! Adds what a run has recorded to its metric history, at a cost that does not grow with the run.
-//!
-//! A save writes one segment, with what is new. So that there are never many, they are merged as a
-//! counter carries: the 32nd of one level takes in the other 31, and is of the next level.
+//! Follows where a run stands: the checkpoint that it goes on from, and what it has recorded since.
 
-use std::{collections::BTreeMap, io::Write, slice};
+use std::{collections::BTreeMap, mem, sync::Arc};
 
-use rekindle_runtime::warn;
-use rekindle_state::{Event, raw::Delta};
+use rekindle_state::raw::{Delta, Restore, Unsaved};
 
 use crate::{
-    Error, ErrorKind, Result,
-    base::threads,
-    format::{HISTORY, Hash, Id, Manifest, Segment, segment},
-    protocol::segments,
+    Result,
+    format::{Ancestry, Entry, Id, Manifest, Segment},
+    protocol::{
+        expiry::committed_manifest,
+        log::{History, Lineage, ancestry_among},
+        segment_writer,
+    },
     storage::Storage,
 };
 
 /// Metrics stand in the log, so their number is bounded.
 pub const MAX_METRICS: usize = 64;
-const SEGMENTS_PER_LEVEL: usize = 32;
-/// A merge holds all of its input in memory.
-const MAX_MERGED_SIZE: u64 = 64 << 20;
 
 #[derive(Default)]
 pub struct Recorder {
-    /// `None` before a store's first commit.
-    head: Option<Head>,
-    /// What the head may lack. A failed save may yet prove committed, but adding this twice is safe.
+    /// `None` at the start of a run.
+    parent: Option<Parent>,
+    /// The step that the state has gone back to, if no checkpoint of this store stands for that.
+    went_back_to: Option<u64>,
+    /// What the parent's history may lack. A failed save may yet prove committed, but adding this
+    /// twice is safe.
     unsaved: Delta,
+    /// What has come since the last [`catch_up`](Self::catch_up).
+    incoming: Unsaved,
 }
 
-/// The history of the checkpoint that the next one follows.
-struct Head {
-    id: Id,
+/// The checkpoint that the next one follows.
+struct Parent {
+    entry: Arc<Entry>,
     segments: Vec<Segment>,
     recorded: BTreeMap<String, f64>,
     /// Whether this writer has written or read each segment.
@@ -40,21 +41,51 @@ struct Head {
 }
 
 impl Recorder {
-    /// Goes on from a checkpoint that another writer has left.
-    pub fn inherit(&mut self, manifest: &Manifest) {
-        self.head = Some(Head::of(manifest, false));
+    /// Goes on from a checkpoint that is in the store. Without its manifest, its metrics are lost.
+    pub fn inherit(&mut self, entry: &Arc<Entry>, manifest: Option<&Manifest>) {
+        self.parent = Some(Parent::new(entry, manifest, false));
+        self.went_back_to = None;
+        self.unsaved = Delta::default();
     }
 
     /// Goes on from a commit of this writer's.
-    pub fn follow(&mut self, manifest: &Manifest) {
-        self.head = Some(Head::of(manifest, true));
+    pub fn follow(&mut self, entry: &Arc<Entry>, manifest: &Manifest) {
+        self.parent = Some(Parent::new(entry, Some(manifest), true));
+        self.went_back_to = None;
     }
 
-    pub fn add(&mut self, delta: &Delta) {
-        self.unsaved.append(delta);
+    /// It does not touch the store.
+    pub fn add(&mut self, recorded: Unsaved) {
+        self.incoming.append(recorded);
     }
 
-    /// Call it once all that was added is known to be committed.
+    pub fn add_delta(&mut self, delta: Delta) {
+        self.add(Unsaved { earlier: delta, ..Unsaved::default() });
+    }
+
+    /// Takes in what has been added. After a restore, that may mean another parent.
+    pub fn catch_up(&mut self, storage: &Storage, history: &History) -> Result<()> {
+        let restored = match &self.incoming.restore {
+            Some(restore) => self.new_parent(storage, history, restore)?,
+            None => None,
+        };
+        let Unsaved { earlier, restore, later } = mem::take(&mut self.incoming);
+        if let Some((entry, manifest)) = restored {
+            self.inherit(&entry, Some(&manifest));
+        } else {
+            if let Some(step) = earlier.rewound_to {
+                self.go_back_to(step);
+            }
+            self.unsaved.append(&earlier);
+            if let Some(restore) = restore {
+                self.go_back_to(restore.step);
+            }
+        }
+        self.unsaved.append(&later);
+        Ok(())
+    }
+
+    /// Call it once all that was taken in is known to be committed.
     pub fn mark_saved(&mut self) {
         self.unsaved = Delta::default();
     }
@@ -62,10 +93,10 @@ impl Recorder {
     /// Whether a save would change the history. It would not if a finished run is started again,
     /// and repeats its last evaluation.
     pub fn has_news(&self) -> bool {
-        let Some(head) = &self.head else { return !self.unsaved.is_empty() };
+        let Some(parent) = &self.parent else { return !self.unsaved.is_empty() };
         let added = &self.unsaved.added;
-        let is_known = |name| match (added.series(name), head.recorded.get(name)) {
-            (&[(step, value)], Some(&known)) => step == head.id.step && value == known,
+        let is_known = |name| match (added.series(name), parent.recorded.get(name)) {
+            (&[(step, value)], Some(&known)) => step == parent.entry.id.step && value == known,
             _ => false,
         };
         self.unsaved.rewound_to.is_some()
@@ -75,9 +106,9 @@ impl Recorder {
 
     /// The finite values at `step`. If there are too many, the `wanted` ones go first.
     pub fn values_at(&self, step: u64, wanted: &[&str]) -> BTreeMap<String, f64> {
-        let mut values = match &self.head {
-            Some(head) if head.id.step == step && self.unsaved.rewound_to.is_none() => {
-                head.recorded.clone()
+        let mut values = match &self.parent {
+            Some(parent) if parent.entry.id.step == step && self.unsaved.rewound_to.is_none() => {
+                parent.recorded.clone()
             }
             _ => BTreeMap::new(),
         };
@@ -92,106 +123,76 @@ impl Recorder {
         finite.into_iter().take(MAX_METRICS).collect()
     }
 
+    /// What the attempt `id` descends from. With no parent, it is the root of a new run.
+    pub fn ancestry(&self, storage: &Storage, history: &History, id: Id) -> Result<Ancestry> {
+        let Some(Parent { entry: parent, .. }) = &self.parent else {
+            return Ok(Ancestry { root: Some(id), except: Vec::new() });
+        };
+        let lineage = Lineage::trace(storage, parent, &history.retained)?;
+        let last_step = self.went_back_to.unwrap_or(u64::MAX);
+        let is_ancestor = |entry: &Entry| lineage.contains(entry) && entry.id.step <= last_step;
+        Ok(ancestry_among(&history.retained, parent.root(), is_ancestor))
+    }
+
+    /// The segments of the history so far, without what is unsaved.
+    pub fn saved_segments(&self) -> Vec<Segment> {
+        self.parent.as_ref().map(|parent| parent.segments.clone()).unwrap_or_default()
+    }
+
     /// Writes the segment of the attempt `id` durably, if it needs one, and returns all of its own.
-    pub fn write(&self, storage: &Storage, id: Id) -> Result<Vec<Segment>> {
-        let mut new = self.unsaved.clone();
-        let mut kept = Vec::new();
-        let mut level = 0;
-        if let Some(head) = &self.head {
-            kept.clone_from(&head.segments);
-            if !head.is_verified {
-                drop_damaged(storage, head.id, &mut kept, &mut new)?;
-            }
-            if !new.is_empty() {
-                level = merge_tail(storage, head.id, &mut kept, &mut new)?;
-            }
+    pub fn write(&mut self, storage: &Storage, id: Id) -> Result<Vec<Segment>> {
+        if let Some(parent) = self.parent.as_mut().filter(|parent| !parent.is_verified) {
+            segment_writer::mark_lost(storage, parent.entry.id, &mut parent.segments)?;
+            parent.is_verified = true;
         }
-        if !new.is_empty() {
-            kept.push(write_segment(storage, id, &new, level)?);
+        if self.unsaved.is_empty() {
+            return Ok(self.saved_segments());
         }
-        Ok(kept)
+        let owner = self.parent.as_ref().map_or(id, |parent| parent.entry.id);
+        segment_writer::append(storage, owner, self.saved_segments(), id, &self.unsaved)
+    }
+
+    /// The restored checkpoint, if it is one of this store's and the run does not stand on it already.
+    fn new_parent(
+        &self,
+        storage: &Storage,
+        history: &History,
+        restore: &Restore,
+    ) -> Result<Option<(Arc<Entry>, Manifest)>> {
+        let id = restore.checkpoint.as_ref().and_then(|id| id.parse().ok());
+        let Some(entry) = id.and_then(|id| history.find(id)) else { return Ok(None) };
+        let is_parent = self.parent.as_ref().is_some_and(|parent| parent.entry.id == entry.id);
+        let went_back_to = self.went_back_to.into_iter().chain(self.incoming.earlier.rewound_to);
+        if is_parent && went_back_to.min().is_none_or(|step| step >= restore.step) {
+            return Ok(None);
+        }
+        match committed_manifest(storage, entry) {
+            Ok(manifest) => Ok(Some((entry.clone(), manifest))),
+            Err(error) if error.is_outage() => Err(error),
+            // It has been damaged or dropped since. The history up to its step is nearly always the same.
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn go_back_to(&mut self, step: u64) {
+        let is_before_parent =
+            self.parent.as_ref().is_some_and(|parent| step < parent.entry.id.step);
+        if is_before_parent {
+            self.went_back_to = Some(self.went_back_to.map_or(step, |earlier| earlier.min(step)));
+        }
+        if is_before_parent || self.unsaved.reaches_past(step) {
+            self.unsaved.rewind(step);
+        }
     }
 }
 
-impl Head {
-    fn of(manifest: &Manifest, is_verified: bool) -> Self {
-        let segments = manifest.history.clone();
-        Self { id: manifest.id, segments, recorded: manifest.recorded.clone(), is_verified }
-    }
-}
-
-/// Moves the segments that are due for a merge from `kept` into `new`, and returns its level.
-fn merge_tail(
-    storage: &Storage,
-    owner: Id,
-    kept: &mut Vec<Segment>,
-    new: &mut Delta,
-) -> Result<u32> {
-    let mut level = 0;
-    let mut start = kept.len();
-    while let Some(earlier) = start.checked_sub(SEGMENTS_PER_LEVEL - 1) {
-        let is_level_full = kept[earlier..start].iter().all(|segment| segment.level == level);
-        let size = kept[earlier..].iter().fold(0, |sum, segment| segment.size.saturating_add(sum));
-        if !is_level_full || size > MAX_MERGED_SIZE {
-            break;
+impl Parent {
+    fn new(entry: &Arc<Entry>, manifest: Option<&Manifest>, is_verified: bool) -> Self {
+        Self {
+            entry: entry.clone(),
+            segments: manifest.map(|manifest| manifest.history.clone()).unwrap_or_default(),
+            recorded: manifest.map(|manifest| manifest.recorded.clone()).unwrap_or_default(),
+            is_verified,
         }
-        start = earlier;
-        level += 1;
     }
-
-    let mut due = kept.split_off(start);
-    let mut merged = match segments::read_all(storage, owner, &due) {
-        Err(error) if error.kind() == ErrorKind::Corrupt => {
-            drop_damaged(storage, owner, &mut due, new)?;
-            segments::read_all(storage, owner, &due)?
-        }
-        read => read?,
-    };
-    merged.append(new);
-    *new = merged;
-    Ok(level)
-}
-
-/// Leaves out what is damaged, and notes that in `new`. Lost curves must not stop a run from saving,
-/// nor make every later checkpoint fail its verification.
-fn drop_damaged(
-    storage: &Storage,
-    owner: Id,
-    listed: &mut Vec<Segment>,
-    new: &mut Delta,
-) -> Result<()> {
-    let check = |segment: &Segment, _: &mut _| match segments::read_all(
-        storage,
-        owner,
-        slice::from_ref(segment),
-    ) {
-        Ok(_) => Ok(None),
-        Err(error) if error.kind() == ErrorKind::Corrupt => Ok(Some((segment.id, error))),
-        Err(error) => Err(error),
-    };
-    let damage = threads::map(storage.profile().readers, listed, check)?;
-    for (id, error) in damage.into_iter().flatten() {
-        warn(format_args!("the history of metrics goes on with a gap: {error}"));
-        let text = format!("values up to here are lost: {} was damaged", segment::key(id));
-        new.added.insert_event(Event::new(id.step, "history", text));
-        listed.retain(|segment| segment.id != id);
-    }
-    Ok(())
-}
-
-fn write_segment(storage: &Storage, id: Id, delta: &Delta, level: u32) -> Result<Segment> {
-    let bytes = segment::encode(delta).map_err(|problem| {
-        Error::invalid(format_args!(
-            "cannot write the history of metrics: {problem}; record fewer names and events"
-        ))
-    })?;
-    let key = segment::key(id);
-    let size = bytes.len() as u64;
-    let mut produce = |out: &mut dyn Write| out.write_all(&bytes);
-    let uploaded = storage.backend.upload(&key, size, &mut produce);
-    uploaded.map_err(|error| storage.failed("write", &key, error))?;
-    storage.sync_directory(HISTORY)?;
-    // The upload may have had to make that directory.
-    storage.sync_directory("")?;
-    Ok(Segment { id, size, xxh3: Hash::of(&bytes), level })
 }

@@ -82,7 +82,7 @@ pub struct Candidates<'a> {
 impl<'a> Candidates<'a> {
     pub fn new(retained: &'a [Arc<Entry>], lineage: &Lineage) -> Self {
         let mut line = Vec::from_iter(retained.iter().map(Arc::as_ref));
-        line.retain(|entry| !entry.damaged && lineage.contains(entry.id));
+        line.retain(|entry| !entry.damaged && lineage.contains(entry));
         line.sort_by_key(|entry| entry.id);
         Self { retained, line }
     }

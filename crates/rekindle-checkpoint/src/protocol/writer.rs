@@ -13,7 +13,7 @@ use crate::{
     Error, ErrorKind, Result,
     base::nonce::nonce,
     format::{
-        CHECKPOINTS, Entry, Id, Kind, Manifest,
+        Ancestry, CHECKPOINTS, Entry, Id, Kind, Manifest, Segment,
         sealed::{self, Sealed},
     },
     protocol::{
@@ -30,8 +30,6 @@ pub struct Writer {
     log: Log,
     sweeper: Sweeper,
     retention: Retention,
-    /// The head's line of descent, once a rule has needed it.
-    lineage: Option<Lineage>,
     epoch: u64,
     last_attempt: u64,
     last_committed_attempt: u64,
@@ -48,7 +46,6 @@ impl Writer {
             recorder: Recorder::default(),
             sweeper: Sweeper::new(log.storage()),
             retention,
-            lineage: None,
             epoch: log.history().last.epoch,
             last_attempt: 0,
             last_committed_attempt: 0,
@@ -96,6 +93,34 @@ impl Writer {
         Ok(())
     }
 
+    /// Has the recorder take in what it was given, which may take a read.
+    pub fn catch_up_with_metrics(&mut self) -> Result<()> {
+        self.recorder.catch_up(self.log.storage(), self.log.history())
+    }
+
+    /// What the attempt `id` descends from.
+    pub fn ancestry(&self, id: Id) -> Result<Ancestry> {
+        self.recorder.ancestry(self.storage(), self.history(), id)
+    }
+
+    /// Writes what is new in the history of metrics, and returns all its segments. If only that
+    /// fails, it returns `None`: the weights are saved all the same, and the next save tries again.
+    pub fn write_history(&mut self, id: Id) -> Result<Option<Vec<Segment>>> {
+        if let Ok(segments) = self.recorder.write(self.log.storage(), id) {
+            return Ok(Some(segments));
+        }
+        // This fails if it was the whole store that could not be reached.
+        self.check_fence()?;
+        match self.recorder.write(self.log.storage(), id) {
+            Ok(segments) => Ok(Some(segments)),
+            Err(error) => {
+                self.check_fence()?;
+                warn(format_args!("step {} is saved without its latest metrics: {error}", id.step));
+                Ok(None)
+            }
+        }
+    }
+
     /// The values recorded at `step`, for rules and picks to go by.
     pub fn recorded_at(&self, step: u64) -> BTreeMap<String, f64> {
         self.recorder.values_at(step, &self.retention.metrics())
@@ -124,8 +149,7 @@ impl Writer {
             self.record_commit();
             return Ok(());
         }
-        let mut lineage = self.lineage()?;
-        lineage.extend_to(entry.id);
+        let lineage = Lineage::without_reading(entry);
         let components = BTreeSet::from_iter(manifest.shared_components());
         let protected = self.retention.protect_missing(&components);
 
@@ -205,19 +229,12 @@ impl Writer {
         let Some((entry, manifest)) = self.in_doubt.take() else { return };
         self.last_committed_attempt = entry.id.attempt;
         self.sweeper.remember(&manifest);
-        self.recorder.follow(&manifest);
+        self.recorder.follow(&entry, &manifest);
         for component in manifest.shared_components() {
             self.retention.expect(component, Some(entry.id));
         }
         tracing::info!("committed {} to {}", entry.id, self.storage());
         self.commits.push(entry);
-    }
-
-    fn lineage(&mut self) -> Result<Lineage> {
-        if self.lineage.is_none() && self.retention.has_rules() {
-            self.lineage = Some(Lineage::of(self.storage(), self.history())?);
-        }
-        Ok(self.lineage.clone().unwrap_or_default())
     }
 }
 

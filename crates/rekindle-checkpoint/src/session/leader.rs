@@ -16,9 +16,9 @@ use crate::{
     Error, ErrorKind, Result,
     base::{error::Failure, threads},
     format::{
-        Entry, Id, Manifest, Segment,
+        Ancestry, Entry, Id, Manifest, Segment,
         manifest::{CHUNK_SIZE, Change, Curriculum, Origin},
-        sealed::FIRST_VERSION,
+        sealed::Document,
     },
     pipeline::save::{Contents, Part, merge},
     protocol::{
@@ -85,7 +85,7 @@ impl Leader {
         let step = step.unwrap_or(manifest.step);
         let mut changes = Delta::default();
         // After a partial resume, the state may count its steps anew.
-        if step < manifest.step && !manifest.history.is_empty() {
+        if step < manifest.step {
             changes.rewind(step);
         }
         for difference in &restored.resumed.report.changed {
@@ -98,8 +98,8 @@ impl Leader {
             changes.added.insert_event(Event::new(step, &change.name, text));
             self.run.changed.push(change);
         }
-        self.writer.recorder.inherit(manifest);
-        self.writer.recorder.add(&changes);
+        self.writer.recorder.inherit(&restored.stored.entry, Some(manifest));
+        self.writer.recorder.add_delta(changes);
     }
 
     pub(super) fn issue_ticket(&mut self, step: u64, options: &SaveOptions) -> Ticket {
@@ -142,12 +142,18 @@ impl Leader {
             _ => self.collect(mailbox, outage, own)?,
         };
         let contents = merge(parts)?;
-        let history = outage.retry(|| self.writer.recorder.write(&mailbox.storage, mailbox.id))?;
-        let manifest = Arc::new(self.manifest(mailbox.id, contents, history, options));
+        outage.retry(|| self.writer.catch_up_with_metrics())?;
+        let ancestry = outage.retry(|| self.writer.ancestry(mailbox.id))?;
+        let written = outage.retry(|| self.writer.write_history(mailbox.id))?;
+        let has_all_metrics = written.is_some();
+        let history = written.unwrap_or_else(|| self.writer.recorder.saved_segments());
+        let manifest = Arc::new(self.manifest(mailbox.id, contents, ancestry, history, options));
         let entry = outage.retry(|| self.writer.write_manifest(&manifest))?;
         let entry = Arc::new(Entry { pinned: options.pin, ..entry });
         outage.retry(|| self.writer.commit(&entry, &manifest))?;
-        self.writer.recorder.mark_saved();
+        if has_all_metrics {
+            self.writer.recorder.mark_saved();
+        }
         Ok(entry)
     }
 
@@ -205,6 +211,7 @@ impl Leader {
         &self,
         id: Id,
         contents: Contents,
+        ancestry: Ancestry,
         history: Vec<Segment>,
         options: &SaveOptions,
     ) -> Manifest {
@@ -213,13 +220,14 @@ impl Leader {
             ("rekindle".into(), env!("CARGO_PKG_VERSION").into()),
         ]);
         let is_first_commit = self.writer.history().last.attempt == 0;
-        let manifest = Manifest {
-            format: FIRST_VERSION,
+        Manifest {
+            format: Manifest::NEWEST_VERSION,
             id,
             experiment: self.run.experiment.clone(),
             run_id: self.run.run_id.clone(),
             step: id.step,
             created: Timestamp::now(),
+            ancestry: Some(ancestry),
             label: options.label.clone(),
             metrics: options.metrics.clone(),
             recorded: self.writer.recorded_at(id.step),
@@ -232,8 +240,7 @@ impl Leader {
             files: contents.files,
             history,
             components: contents.components,
-        };
-        Manifest { format: manifest.version_needed(), ..manifest }
+        }
     }
 }
 

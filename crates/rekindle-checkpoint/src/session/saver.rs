@@ -142,7 +142,7 @@ impl Saver {
         self.feed.follow(&capture.metrics);
         let recorded = self.feed.take();
         if let Some(leader) = &mut self.leader {
-            leader.writer.recorder.add(&recorded);
+            leader.writer.recorder.add(recorded);
         }
     }
 
@@ -181,9 +181,12 @@ impl Saver {
     }
 
     /// Whether the head holds exactly this rank's state and metrics, and still has its files.
-    pub fn is_stored(&self, capture: &Capture) -> Result<bool> {
-        if self.leader.as_ref().is_some_and(|leader| leader.writer.recorder.has_news()) {
-            return Ok(false);
+    pub fn is_stored(&mut self, capture: &Capture) -> Result<bool> {
+        if let Some(leader) = &mut self.leader {
+            self.outage.retry(|| leader.writer.catch_up_with_metrics())?;
+            if leader.writer.recorder.has_news() {
+                return Ok(false);
+            }
         }
         let Some(head) = self.head.as_ref().filter(|head| head.id.step == capture.step) else {
             return Ok(false);

@@ -23,6 +23,10 @@ fn segments(store: &tempfile::TempDir) -> Vec<PathBuf> {
     files(store.path().join("history")).into_keys().collect()
 }
 
+fn steps_of_loss(history: &MetricHistory) -> Vec<u64> {
+    history.series("loss").iter().map(|(step, _)| *step).collect()
+}
+
 #[test]
 fn after_random_kills_it_is_the_unbroken_runs_and_outlives_retention() -> Result<()> {
     let mut random = fastrand::Rng::with_seed(15);
@@ -198,7 +202,8 @@ fn damage_is_reported_by_file_and_costs_only_the_values_in_it() -> Result<()> {
         let name = file.file_name().unwrap().to_str().unwrap();
         harm(file);
 
-        fails(store.history(&Pick::Head), ErrorKind::Corrupt, name);
+        assert_eq!(steps_of_loss(&store.history(&Pick::Head)?), [1, 3]);
+        assert_eq!(warnings_with(&["has a gap", name]), 1);
         let damage = store.verify(&Pick::Head)?.damage;
         assert!(damage.len() == 1 && damage[0].message.contains(name), "{damage:?}");
         let forked =
@@ -207,7 +212,7 @@ fn damage_is_reported_by_file_and_costs_only_the_values_in_it() -> Result<()> {
         store.rollback(&Pick::Step(2))?;
 
         let history = train(writer(&store), [4])?.history()?;
-        assert_eq!(Vec::from_iter(history.series("loss").iter().map(|point| point.0)), [1, 3, 4]);
+        assert_eq!(steps_of_loss(&history), [1, 3, 4]);
         assert!(history.events().any(|event| event.step == 2 && event.text.contains(name)));
         assert_eq!(warnings_with(&["with a gap", name]), 1);
         assert!(store.verify(&Pick::Head)?.damage.is_empty());
@@ -321,5 +326,115 @@ fn the_predecessors_calls_carry_it_on() -> Result<()> {
         save_model_checkpoint(&store, &checkpoint, state.train_to(step))?;
         assert_eq!(store.history(&Pick::Head)?, curve_up_to(step));
     }
+    Ok(())
+}
+
+#[test]
+fn files_that_arrive_after_a_trainer_has_started_make_it_whole_again() -> Result<()> {
+    let directory = tempdir()?;
+    let store = Store::open(&directory)?;
+    train(writer(&store).keep_last(1), 1..=3)?;
+    let withheld = files(directory.path().join("history"));
+    fs::remove_dir_all(directory.path().join("history"))?;
+
+    let mut state = Recording::new();
+    let mut run = writer(&store).keep_last(1).resume(&mut state)?;
+    run.save(state.train_to(4))?;
+    assert_eq!(steps_of_loss(&run.history()?), [4]);
+    for (path, bytes) in withheld {
+        fs::write(path, bytes)?;
+    }
+    // Past a merge, a prune and another start, each of which deletes files.
+    for step in 5..=40 {
+        run.save(state.train_to(step))?;
+    }
+    store.prune(&[Keep::Last(1)])?;
+    assert_eq!(train(writer(&store).keep_last(1), [41])?.history()?, curve_up_to(41));
+    Ok(())
+}
+
+#[test]
+fn looking_at_an_earlier_checkpoint_and_restoring_the_head_loses_nothing() -> Result<()> {
+    for trains_in_between in [false, true] {
+        let store = Store::memory();
+        let mut state = Recording::new();
+        let mut run = writer(&store).resume(&mut state)?;
+        run.save(state.train_to(50))?;
+        run.save(state.train_to(120))?;
+        state.train_to(125);
+
+        store.checkpoint(&Pick::Step(50))?.restore(&mut state)?;
+        if trains_in_between {
+            state.offset = 100.;
+            run.save(state.train_to(55))?;
+            state.train_to(60);
+            state.offset = 0.;
+        }
+        store.checkpoint(&Pick::Step(120))?.restore(&mut state)?;
+        run.save(state.train_to(122))?;
+
+        assert_eq!(run.history()?, curve_up_to(122));
+        let abandoned = store.list()?.into_iter().filter(|info| info.abandoned);
+        let expected = if trains_in_between { vec![55] } else { Vec::new() };
+        assert_eq!(steps(abandoned.collect()), expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn observers_hear_of_a_rewind_only_once_training_goes_on_from_it() -> Result<()> {
+    let store = Store::memory();
+    let mut state = Recording::new();
+    let mut run = writer(&store).resume(&mut state)?;
+    run.save(state.train_to(5))?;
+    run.save(state.train_to(9))?;
+    let (sender, rewinds) = std::sync::mpsc::channel();
+    state.metrics.observe(move |change| {
+        if let state::Change::Rewind { step } = change {
+            sender.send(step).unwrap();
+        }
+        Ok(())
+    });
+    for (restored, goes_on) in [(5, false), (9, true), (5, true)] {
+        store.checkpoint(&Pick::Step(restored))?.restore(&mut state)?;
+        state.metrics.record(restored, "test_loss", 1.)?;
+        state.train_to(restored + u64::from(goes_on));
+    }
+    assert_eq!(Vec::from_iter(rewinds.try_iter()), [9, 5]);
+    Ok(())
+}
+
+#[test]
+fn more_events_than_a_header_could_hold_are_saved() -> Result<()> {
+    const COUNT: usize = 1700;
+    let mut state = Recording::new();
+    let mut run = writer(&Store::memory()).resume(&mut state)?;
+    let text = "x".repeat(64 << 10);
+    for step in 0..COUNT {
+        state.metrics.note(step as u64, "sample", &text)?;
+    }
+    run.finish(state.train_to(COUNT as u64))?;
+    assert_eq!(run.history()?.events().count(), COUNT);
+    Ok(())
+}
+
+#[test]
+fn a_history_that_cannot_be_written_fails_no_save_and_is_written_later() -> Result<()> {
+    record_warnings();
+    for fault in [Fault::Denied, Fault::Before] {
+        let client = Flaky::default();
+        let store = client.store();
+        let mut state = Recording::new();
+        let mut run = writer(&store).resume(&mut state)?;
+        run.save(state.train_to(1))?;
+        client.on_call(move |call| call.key.contains("history/").then_some(fault));
+        run.save(state.train_to(7702))?;
+        assert_eq!(head_step(&store)?, Some(7702));
+
+        client.heal();
+        run.save(state.train_to(7703))?;
+        assert_eq!(run.history()?, curve_up_to(7703));
+    }
+    assert_eq!(warnings_with(&["step 7702 is saved without its latest metrics"]), 2);
     Ok(())
 }

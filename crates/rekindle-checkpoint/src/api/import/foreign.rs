@@ -140,7 +140,7 @@ impl Foreign {
         }
         leader.run.curriculum = self.run.curriculum;
         leader.run.origin = Some(self.origin);
-        leader.writer.recorder.add(&self.history);
+        leader.writer.recorder.add_delta(self.history);
         let mut saver = Saver::standalone(leader, self.options.allow_non_finite);
         let checkpoint = saver.save_alone(&self.capture, &options)?;
         Ok(Imported {

@@ -5,7 +5,7 @@ use rekindle_state::{MODEL, Placement};
 
 use super::{Foreign, ImportOptions, Imported};
 use crate::{
-    Checkpoint, ErrorKind, Result, Store,
+    Checkpoint, Result, Store,
     base::progress::Meter,
     format::{Manifest, manifest::Component},
     pipeline::restore::{BATCH_SIZE, Name, Stored},
@@ -21,13 +21,13 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// - [`Expired`](ErrorKind::Expired) if that trainer drops the checkpoint before it has
+    /// - [`Expired`](crate::ErrorKind::Expired) if that trainer drops the checkpoint before it has
     ///   been read. Take the new head, and fork that into the same store.
-    /// - [`InvalidInput`](ErrorKind::InvalidInput) if `into` is in use and
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `into` is in use and
     ///   [`replace`](ImportOptions::replace) is not given, or the experiment's name is not valid.
-    /// - [`NotFound`](ErrorKind::NotFound) if only the weights are asked for, and there is
+    /// - [`NotFound`](crate::ErrorKind::NotFound) if only the weights are asked for, and there is
     ///   no component `model`.
-    /// - [`Corrupt`](ErrorKind::Corrupt) if this checkpoint is damaged.
+    /// - [`Corrupt`](crate::ErrorKind::Corrupt) if this checkpoint is damaged.
     /// - The errors of [`Store::head`] and [`Run::save`](crate::Run::save), for `into`.
     pub fn fork(&self, into: &Store, options: &ImportOptions) -> Result<Imported> {
         let mut fork = Foreign::new(&self.stored.storage, options);
@@ -75,16 +75,12 @@ fn copy_history(fork: &mut Foreign, stored: &Stored) -> Result<()> {
         fork.left_out.push(WHAT.into());
         return Ok(());
     }
-    match segments::read_all(&stored.storage, stored.entry.id, listed) {
-        Ok(history) => {
-            fork.history.added = history.added;
-            fork.carried.push(WHAT.into());
-        }
-        // Lost curves must not keep sound weights from being rescued.
-        Err(error) if error.kind() == ErrorKind::Corrupt => {
-            fork.left_out.push(format!("{WHAT}, since {error}"));
-        }
-        Err(error) => return Err(error),
+    // Lost curves must not keep sound weights from being rescued.
+    let readable = segments::read_of(&stored.storage, &stored.entry, listed)?;
+    fork.history.added = readable.history.added;
+    fork.carried.push(WHAT.into());
+    for (_, error) in readable.gaps {
+        fork.left_out.push(format!("part of {WHAT}, since {error}"));
     }
     Ok(())
 }

@@ -114,7 +114,7 @@ impl Store {
         let checked = self.verify_entries(entries, required.id, &mut found.damage)?;
 
         let head = history.head().unwrap_or(&required);
-        let lineage = Lineage::trace(&self.storage, head.id, &checked)?;
+        let lineage = Lineage::trace(&self.storage, head, &checked)?;
         for entry in &checked {
             found.checkpoints.push(CheckpointInfo::placed(entry, &lineage));
         }
@@ -188,16 +188,15 @@ impl<'a> Verifier<'a> {
         let mut damage = self.check_shards(&stored)?;
         for segment in &stored.manifest.history {
             let identity = (segment.id, segment.xxh3);
-            if self.sound_segments.contains(&identity) {
+            // A writer has reported a lost one already, and the checkpoint was saved without it.
+            if segment.lost || self.sound_segments.contains(&identity) {
                 continue;
             }
-            match segments::read_all(self.storage, entry.id, slice::from_ref(segment)) {
-                Ok(_) => {
-                    self.sound_segments.insert(identity);
-                }
-                Err(error) if error.kind() == ErrorKind::Corrupt => damage.push(error),
-                Err(error) => return Err(error),
+            let gaps = segments::read(self.storage, entry.id, slice::from_ref(segment))?.gaps;
+            if gaps.is_empty() {
+                self.sound_segments.insert(identity);
             }
+            damage.extend(gaps.into_iter().map(|(_, error)| error));
         }
         Ok(damage)
     }

@@ -70,7 +70,7 @@ impl Store {
 
         known.last.seq = highest_seq(&survey);
         append_repair(storage, known, &retained)?;
-        let lineage = Lineage::trace(storage, head.id, &retained)?;
+        let lineage = Lineage::trace(storage, &head, &retained)?;
         let checkpoints =
             retained.iter().map(|entry| CheckpointInfo::placed(entry, &lineage)).collect();
         Ok(Repaired { head: CheckpointInfo::new(&head), checkpoints, damage })

@@ -12,7 +12,12 @@ pub fn outline(manifest: &Manifest) -> Outline {
     for (name, component) in &manifest.components {
         components.insert(name.clone(), outline_component(component));
     }
-    Outline { components, partial: manifest.is_partial(), pair_imported: Some(pair_settings) }
+    Outline {
+        saved_as: Some((manifest.id.to_string(), manifest.step)),
+        components,
+        partial: manifest.is_partial(),
+        pair_imported: Some(pair_settings),
+    }
 }
 
 fn outline_component(component: &Component) -> StoredComponent {

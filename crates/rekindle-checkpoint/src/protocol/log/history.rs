@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use crate::{
     base::nonce::nonce,
-    format::{Entry, Id, Kind, Record, record::FULL_LIST_EVERY},
+    format::{Entry, Id, Kind, Record, record::FULL_LIST_EVERY, sealed::Document},
 };
 
 /// A list this short costs less than replaying it would.
@@ -62,7 +62,7 @@ impl History {
             draft.listed_at = draft.seq;
             draft.retained = Some(retained);
         }
-        draft.format = draft.version_needed();
+        draft.format = Record::NEWEST_VERSION;
         draft
     }
 

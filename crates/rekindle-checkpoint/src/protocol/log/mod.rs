@@ -13,7 +13,7 @@ use std::{io, thread, time::Duration};
 
 pub use anchor::{Anchor, fenced};
 pub use history::History;
-pub use lineage::Lineage;
+pub use lineage::{Lineage, ancestry_among};
 use rekindle_runtime::warn;
 use survey::Survey;
 
