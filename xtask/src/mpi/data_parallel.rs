@@ -39,8 +39,8 @@ pub fn check(example: &Path, programs: &Programs, minio: &Minio, checks: &mut Ch
     }
     // Rank 0 decides on the others' silence, and they wait twice as long for its own.
     for (rank, flags, cause, seconds) in [
-        (2, "", "the share of rank 2 was not written", TIMEOUT),
-        (0, "", "rank 0 has not said", 2 * TIMEOUT),
+        (2, "--tolerate-outages 0", "the share of rank 2 was not written", TIMEOUT),
+        (0, "--tolerate-outages 0", "rank 0 has not said", 2 * TIMEOUT),
         (2, "--tolerate-outages 12", "rank 2", TIMEOUT + 12),
     ] {
         checks.say("cut", || {

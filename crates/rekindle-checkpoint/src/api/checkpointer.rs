@@ -5,7 +5,7 @@ use rekindle_state::{RestoreOptions, Stateful};
 
 use crate::{
     CheckpointInfo, Keep, RankedRun, Ranks, Result, Run, Store,
-    session::{Config, Driver, OnCommit, Solo, Triggers},
+    session::{Config, Driver, OnCommit, Solo, Tolerance, Triggers},
 };
 
 /// Says when to save and what to keep, and then [resumes](Self::resume) or starts a [`Run`].
@@ -57,7 +57,7 @@ impl Checkpointer {
             keep: Vec::new(),
             allow_non_finite: false,
             snapshot_limits: rekindle_device::Limits::default(),
-            tolerance: None,
+            tolerance: Tolerance::default(),
         };
         Self { config, on_commit: Vec::new() }
     }
@@ -80,8 +80,8 @@ impl Checkpointer {
         self
     }
 
-    /// Lets training go on while the store is away, for up to `limit` at a time. Without this, a
-    /// save fails after about two minutes of retries, or at once on a directory.
+    /// Sets how long training goes on while the store is unreachable. The default is an hour. With
+    /// [`Duration::ZERO`], a save fails after about two minutes of retries, or at once on a directory.
     ///
     /// The save in flight is retried until the store is back. Meanwhile no other is
     /// [due](Run::save_if_due), and the one that was missed follows at once. Calls that wait for a
@@ -89,16 +89,15 @@ impl Checkpointer {
     /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown). A full disk or a refused key is no
     /// outage, and fails at once.
     pub fn tolerate_outages(mut self, limit: Duration) -> Self {
-        self.config.tolerance.get_or_insert_default().limit = limit;
+        self.config.tolerance.limit = limit;
         self
     }
 
-    /// After a [stop request](Self::on_stop), gives up on a store that stays away for this long.
-    /// With [`tolerate_outages`](Self::tolerate_outages) it is 20 seconds by default; without, this
-    /// implies a limit of two minutes. A slow save is not cut short as long as its requests keep
-    /// finishing.
+    /// After a [stop request](Self::on_stop), or when the run is dropped, gives up on a store that
+    /// stays unreachable for this long. The default is 20 seconds. A slow save is not cut short as
+    /// long as its requests keep finishing.
     pub fn stop_deadline(mut self, deadline: Duration) -> Self {
-        self.config.tolerance.get_or_insert_default().after_stop = deadline;
+        self.config.tolerance.after_stop = deadline;
         self
     }
 

@@ -3,10 +3,13 @@
 
 use std::{
     collections::BTreeSet,
-    iter, thread,
+    iter,
+    sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use rekindle_runtime::Rank;
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -26,15 +29,39 @@ pub struct Mailbox {
     pub storage: Storage,
     pub id: Id,
     pub rank: Rank,
-    pub opened: Instant,
-    /// How long after the opening the receipts have to be in.
+    opened: Instant,
+    last_outage: Arc<LastOutage>,
+    /// How long the receipts may take, as [`waited`](Self::waited) counts.
     pub timeout: Duration,
+}
+
+/// When a rank of the job was last known to be waiting for the store.
+#[derive(Default)]
+pub struct LastOutage(Mutex<Option<Instant>>);
+
+impl LastOutage {
+    pub fn set_to_now(&self) {
+        *self.0.lock() = Some(Instant::now());
+    }
 }
 
 impl Mailbox {
     /// It does not touch the store.
-    pub fn open(storage: &Storage, id: Id, rank: Rank, timeout: Duration) -> Self {
-        Self { storage: storage.clone(), id, rank, opened: Instant::now(), timeout }
+    pub fn open(
+        storage: &Storage,
+        id: Id,
+        rank: Rank,
+        timeout: Duration,
+        last_outage: Arc<LastOutage>,
+    ) -> Self {
+        Self { storage: storage.clone(), id, rank, opened: Instant::now(), last_outage, timeout }
+    }
+
+    /// The time since the opening or, if one came later, since the last outage. A rank that waits
+    /// for the store is not late.
+    pub fn waited(&self) -> Duration {
+        let last_outage = *self.last_outage.0.lock();
+        last_outage.map_or(self.opened, |outage| outage.max(self.opened)).elapsed()
     }
 
     /// Rank 0 waits for the receipts, and then still has to commit.
@@ -62,11 +89,11 @@ impl Mailbox {
         Ok(ranks.iter().copied().filter(|rank| !keys.contains(&self.key(*rank))).collect())
     }
 
-    /// Yields at once, and then ever more rarely until `timeout` has passed since the opening.
+    /// Yields at once, and then ever more rarely until `timeout` has been [waited](Self::waited).
     pub fn polls(&self, timeout: Duration) -> impl Iterator<Item = ()> {
         let started = Instant::now();
         let pauses = iter::from_fn(move || {
-            let left = timeout.checked_sub(self.opened.elapsed())?;
+            let left = timeout.checked_sub(self.waited())?;
             let pause = (started.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
             thread::sleep(pause.min(left));
             Some(())

@@ -118,7 +118,8 @@ impl<P: Peers> Driver<P> {
             self.is_stopping |= votes.iter().any(|vote| vote.status.is_stopping);
 
             let is_due = votes.iter().any(|vote| vote.is_due);
-            if !is_due || votes.iter().any(|vote| vote.status.is_in_outage) {
+            let is_in_outage = self.note_outage(votes.iter().map(|vote| &vote.status));
+            if !is_due || is_in_outage {
                 return Ok(false);
             }
             let is_busy = votes.iter().any(|vote| vote.status.is_busy);
@@ -293,6 +294,7 @@ impl<P: Peers> Driver<P> {
             if statuses.iter().any(|status| status.is_stopping) {
                 self.stop_requested.get_or_insert_with(Instant::now);
             }
+            self.note_outage(statuses.iter());
             if !statuses.iter().any(|status| status.is_busy) {
                 return Ok(self.background.take_outcome());
             }
@@ -350,6 +352,15 @@ impl<P: Peers> Driver<P> {
         Ok(Status { is_busy, is_in_outage: self.is_in_outage(), is_stopping })
     }
 
+    /// Returns whether any rank is waiting for the store. This rank then waits for that one.
+    fn note_outage<'a>(&self, mut statuses: impl Iterator<Item = &'a Status>) -> bool {
+        let is_in_outage = statuses.any(|status| status.is_in_outage);
+        if is_in_outage {
+            self.background.outage().last_seen.set_to_now();
+        }
+        is_in_outage
+    }
+
     fn is_in_outage(&self) -> bool {
         self.background.is_busy() && self.background.outage().is_ongoing()
     }
@@ -380,6 +391,8 @@ impl<P: Peers> Drop for Driver<P> {
         if outage.is_cancelled() && outage.is_ongoing() {
             return;
         }
+        // The program is on its way out, so an outage holds it up no longer than after a stop request.
+        self.stop_requested.get_or_insert_with(Instant::now);
         // The loop may be panicking already, and a second panic would abort the process.
         let join = AssertUnwindSafe(|| pollster::block_on(self.join_or_give_up()));
         if let Ok(Err(error)) = panic::catch_unwind(join) {

@@ -62,7 +62,7 @@ pub fn hand_in_and_wait(
     let cause = last_error.map(|error| format!(" ({error})")).unwrap_or_default();
     Err(rank_lost(format_args!(
         "rank 0 has not said in {:.0?} whether step {} is committed{cause}",
-        mailbox.opened.elapsed(),
+        mailbox.waited(),
         mailbox.id.step
     )))
 }

@@ -165,7 +165,7 @@ impl Leader {
         outage: &Outage,
         own: Result<Part>,
     ) -> Result<Vec<Part>> {
-        let is_late = mailbox.opened.elapsed() > mailbox.timeout;
+        let is_late = mailbox.waited() > mailbox.timeout;
         let followers = Vec::from_iter(1..mailbox.rank.world_size());
         let mut silent = followers.clone();
         let mut last_error = None;
@@ -274,7 +274,7 @@ fn late(ranks: &[usize], mailbox: &Mailbox) -> Error {
         "step {} was not committed: after {:.0?}, the share of {} was not written in time; end \
          this job and start it again, with a longer timeout if the store is only slow",
         mailbox.id.step,
-        mailbox.opened.elapsed(),
+        mailbox.waited(),
         names.join(", ")
     );
     Error::new(ErrorKind::RankLost, message)

@@ -37,6 +37,6 @@ pub struct Config {
     pub triggers: Triggers,
     pub keep: Vec<Keep>,
     pub allow_non_finite: bool,
-    pub tolerance: Option<Tolerance>,
+    pub tolerance: Tolerance,
     pub snapshot_limits: rekindle_device::Limits,
 }

@@ -2,6 +2,7 @@
 //! when to give up, since the saving thread may be stuck in a request.
 
 use std::{
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -9,7 +10,7 @@ use std::{
 use parking_lot::Mutex;
 use rekindle_runtime::warn;
 
-use crate::{Error, ErrorKind, Result, storage::Storage};
+use crate::{Error, ErrorKind, Result, protocol::mailbox::LastOutage, storage::Storage};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -19,6 +20,7 @@ const SILENCE: Duration = Duration::from_secs(10);
 /// How long a store may be away.
 #[derive(Clone, Copy, Debug)]
 pub struct Tolerance {
+    /// Zero means that a save fails at its first error.
     pub limit: Duration,
     pub after_stop: Duration,
 }
@@ -26,14 +28,24 @@ pub struct Tolerance {
 impl Default for Tolerance {
     fn default() -> Self {
         // Kubernetes, SLURM and torchrun all kill a process 30 s after they ask it to stop.
-        Self { limit: Duration::from_secs(120), after_stop: Duration::from_secs(20) }
+        Self { limit: Duration::from_secs(3600), after_stop: Duration::from_secs(20) }
+    }
+}
+
+impl Tolerance {
+    pub const NONE: Self = Self { limit: Duration::ZERO, after_stop: Duration::ZERO };
+
+    pub fn is_any(&self) -> bool {
+        !self.limit.is_zero()
     }
 }
 
 /// What the two threads know of the store's condition.
 pub struct Outage {
     storage: Storage,
-    tolerance: Option<Tolerance>,
+    tolerance: Tolerance,
+    /// When any rank was last known to be held up.
+    pub last_seen: Arc<LastOutage>,
     status: Mutex<Status>,
 }
 
@@ -47,12 +59,17 @@ struct Status {
 }
 
 impl Outage {
-    pub fn new(storage: &Storage, tolerance: Option<Tolerance>) -> Self {
-        Self { storage: storage.clone(), tolerance, status: Mutex::default() }
+    pub fn new(storage: &Storage, tolerance: Tolerance) -> Self {
+        Self {
+            storage: storage.clone(),
+            tolerance,
+            last_seen: Arc::default(),
+            status: Mutex::default(),
+        }
     }
 
     pub fn is_tolerated(&self) -> bool {
-        self.tolerance.is_some()
+        self.tolerance.is_any()
     }
 
     /// Runs `operation` until it meets no outage, or the save is cancelled. It runs just once if
@@ -81,7 +98,10 @@ impl Outage {
 
     /// Fails if the store is away right now, and has been for longer than is tolerated.
     pub fn check_deadline(&self, stop_requested: Option<Instant>) -> Result<()> {
-        let Some(tolerance) = self.tolerance else { return Ok(()) };
+        if !self.is_tolerated() {
+            return Ok(());
+        }
+        let tolerance = self.tolerance;
         let status = self.status.lock();
         // A save that was given up ends at its next try, and its last error says nothing of now.
         let is_failing = status.error.is_some() && !status.is_cancelled;
@@ -123,6 +143,7 @@ impl Outage {
 
     /// Returns how long the store has been away.
     fn record_failure(&self, error: Error) -> Duration {
+        self.last_seen.set_to_now();
         let mut status = self.status.lock();
         if status.since.is_none() {
             warn(format_args!("the save is retried until the store is back: {error}"));

@@ -62,7 +62,8 @@ impl<'a> Ranks<'a> {
     }
 
     /// How long a rank may take to write its share of a save; 30 minutes by default. After that,
-    /// nothing is committed and every rank gets [`RankLost`](ErrorKind::RankLost).
+    /// nothing is committed and every rank gets [`RankLost`](ErrorKind::RankLost). The time starts
+    /// again after an [outage](crate::Checkpointer::tolerate_outages).
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

@@ -133,7 +133,7 @@ fn agree_on_setup(
 ) -> Result<Live> {
     let live = validate(config, state);
     let setup = match &live {
-        Ok(_) => Ok((config.experiment.clone(), config.tolerance.is_some())),
+        Ok(_) => Ok((config.experiment.clone(), config.tolerance.is_any())),
         Err(error) => Err(error.clone()),
     };
     let setups = peers.exchange("resume", setup)?;

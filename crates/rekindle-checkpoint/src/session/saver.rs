@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Config, follower,
     leader::Leader,
-    outage::Outage,
+    outage::{Outage, Tolerance},
     peers::Peers,
     resume::{Claim, Restored},
 };
@@ -77,13 +77,11 @@ impl Saver {
         let leader = claim.map(|claim| Leader::resuming(claim, config.keep, restored));
         // Tensors that were not read have not been verified.
         let verified = restored.filter(|restored| restored.resumed.report.unused.is_empty());
-        let outage_limit = config.tolerance.map(|tolerance| tolerance.limit).unwrap_or_default();
         Self {
             outage: Arc::new(Outage::new(&config.storage, config.tolerance)),
             storage: config.storage,
             rank: peers.rank(),
-            // Another rank may be waiting for a store that this one can reach.
-            timeout: peers.timeout().saturating_add(outage_limit),
+            timeout: peers.timeout(),
             allow_non_finite: config.allow_non_finite,
             on_commit,
             leader,
@@ -98,7 +96,7 @@ impl Saver {
     pub fn standalone(leader: Leader, allow_non_finite: bool) -> Self {
         let storage = leader.writer.storage().clone();
         Self {
-            outage: Arc::new(Outage::new(&storage, None)),
+            outage: Arc::new(Outage::new(&storage, Tolerance::NONE)),
             storage,
             rank: Rank::SOLO,
             timeout: Duration::MAX,
@@ -238,7 +236,8 @@ impl Saver {
         options: &SaveOptions,
     ) -> Result<CheckpointInfo> {
         let outage = self.outage.clone();
-        let mailbox = Mailbox::open(&self.storage, ticket.id, self.rank, self.timeout);
+        let last_outage = outage.last_seen.clone();
+        let mailbox = Mailbox::open(&self.storage, ticket.id, self.rank, self.timeout, last_outage);
 
         let write = AssertUnwindSafe(|| self.write_part(&mut ticket, capture?));
         let (part, panicked) = match panic::catch_unwind(write) {

@@ -105,6 +105,24 @@ pub struct Profile {
     pub acts_late: bool,
 }
 
+/// Within an error of the kind `NotFound`, it says that the store is missing, and not just the file.
+#[derive(Debug)]
+struct StoreNotFound(io::Error);
+
+impl StoreNotFound {
+    fn is(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|inner| inner.is::<Self>())
+    }
+}
+
+impl fmt::Display for StoreNotFound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for StoreNotFound {}
+
 /// A backend, with errors that name the store.
 #[derive(Clone)]
 pub struct Storage {
@@ -224,6 +242,7 @@ impl Storage {
     fn found<T>(&self, key: &str, result: io::Result<T>) -> Result<Option<T>> {
         match result {
             Ok(found) => Ok(Some(found)),
+            Err(error) if StoreNotFound::is(&error) => Err(self.failed("open", "", error)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(self.failed("read", key, error)),
         }

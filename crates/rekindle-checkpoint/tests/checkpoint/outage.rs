@@ -65,12 +65,12 @@ fn an_outage_from_any_call_on_fails_no_save_and_commits_nothing_twice() -> Resul
 }
 
 #[test]
-fn a_directory_that_loses_its_mount_is_waited_for() -> Result<()> {
+fn a_directory_that_loses_its_mount_is_waited_for_by_default() -> Result<()> {
     let parent = tempdir()?;
     let mounted = parent.path().join("store");
     let unmounted = parent.path().join("elsewhere");
     let store = Store::open(&mounted)?;
-    let mut run = start(writer(&store).every_steps(1).tolerate_outages(FOR_EVER));
+    let mut run = start(Checkpointer::new(&store, "test").every_steps(1));
     fs::rename(&mounted, &unmounted)?;
     assert!(run.save_if_due(&Model::at(1))?);
     assert!(!run.save_if_due(&Model::at(2))?);
@@ -153,4 +153,64 @@ fn all_ranks_give_up_together() {
         report.send(error.to_string()).unwrap();
     });
     assert_eq!(reports.recv(), reports.recv());
+}
+
+#[test]
+fn a_directory_that_comes_and_goes_costs_no_checkpoint_and_no_metric() -> Result<()> {
+    let parent = tempdir()?;
+    let mounted = parent.path().join("store");
+    let unmounted = parent.path().join("elsewhere");
+    let store = Store::open(&mounted)?;
+    let mut state = Recording::new();
+    let mut run = Checkpointer::new(&store, "test").keep_last(2).resume(&mut state)?;
+    thread::scope(|scope| {
+        let trainer = scope.spawn(|| {
+            for step in 1..=40 {
+                run.save(state.train_to(step)).unwrap();
+            }
+        });
+        let mut random = fastrand::Rng::with_seed(22);
+        while !trainer.is_finished() {
+            fs::rename(&mounted, &unmounted).unwrap();
+            thread::sleep(Duration::from_millis(5));
+            fs::rename(&unmounted, &mounted).unwrap();
+            thread::sleep(Duration::from_millis(random.u64(10..80)));
+        }
+    });
+    assert_eq!(steps(store.list()?), [39, 40]);
+    assert_eq!(store.verify_all()?.damage, []);
+    assert_eq!(store.history(&Pick::Head)?, curve_up_to(40));
+    Ok(())
+}
+
+#[test]
+fn a_rank_that_waits_for_the_store_is_not_late() -> Result<()> {
+    let objects = Flaky::default();
+    job(2, |rank, ranks| {
+        let client = objects.other();
+        let ranks = ranks.timeout(5 * A_MOMENT);
+        let checkpointer = Checkpointer::new(&client.store(), "test");
+        let mut run = checkpointer.resume_with_ranks(ranks, &mut Model::blank()).unwrap();
+        if rank.index() == 1 {
+            go_away(&client);
+            thread::spawn(move || {
+                thread::sleep(12 * A_MOMENT);
+                client.heal();
+            });
+        }
+        run.save(&Model::at(1)).unwrap();
+    });
+    assert_eq!(head_step(&objects.store())?, Some(1));
+    Ok(())
+}
+
+#[test]
+fn a_run_that_is_dropped_waits_only_as_long_as_after_a_stop_request() -> Result<()> {
+    let client = Flaky::default();
+    let mut run = start(Checkpointer::new(&client.store(), "test").stop_deadline(A_MOMENT));
+    go_away(&client);
+    run.save_in_background(&Model::at(1), &SaveOptions::new())?;
+    drop(run);
+    assert_eq!(head_step(&client.other().store())?, None);
+    Ok(())
 }

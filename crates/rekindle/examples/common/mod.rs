@@ -3,13 +3,10 @@
 pub mod console;
 pub mod hub;
 
-use std::{fs, path::Path, time::Duration};
+use std::{fs, path::Path};
 
 use anyhow::{Context, Error, Result};
 use tokenizers::Tokenizer;
-
-/// How long training goes on while the store is away.
-pub const OUTAGE_LIMIT: Duration = Duration::from_secs(3600);
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(|| format!("cannot read {}", path.display()))

@@ -15,7 +15,6 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor, safetensors};
 use clap::Parser;
 use common::{
-    OUTAGE_LIMIT,
     console::{self, note, say},
     hub, read,
 };
@@ -96,7 +95,6 @@ fn finetune(args: &Args) -> Result<ExitCode> {
         .every_steps(args.save_every)
         .keep_last(2)
         .on_stop(&stop)
-        .tolerate_outages(OUTAGE_LIMIT)
         .on_commit(|saved| say(format_args!("saved step={}", saved.step)))
         .resume(&mut state)?;
 

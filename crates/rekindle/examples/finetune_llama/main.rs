@@ -19,7 +19,6 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, safetensors};
 use clap::{Parser, ValueEnum};
 use common::{
-    OUTAGE_LIMIT,
     console::{self, note, say},
     hub,
 };
@@ -135,7 +134,6 @@ fn finetune(args: &Args) -> Result<ExitCode> {
         .keep_last(2)
         .keep(Keep::Lowest(1, VALIDATION_LOSS.into()))
         .on_stop(&stop)
-        .tolerate_outages(OUTAGE_LIMIT)
         .on_commit(|saved| say(format_args!("saved step={}", saved.step)))
         .resume(&mut state)?;
     if run.resumed().is_some() {

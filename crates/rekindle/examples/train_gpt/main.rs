@@ -5,7 +5,7 @@ mod console;
 mod model;
 mod text;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -19,9 +19,6 @@ use rekindle::{
 };
 use serde::Serialize;
 use text::Text;
-
-/// How long training goes on while the store is away.
-const OUTAGE_LIMIT: Duration = Duration::from_secs(3600);
 
 /// Trains a small GPT. Kill it at any moment, start it again, and it ends on the same bits.
 #[derive(Parser)]
@@ -106,7 +103,6 @@ fn train(args: &Args) -> Result<ExitCode> {
         .every_steps(args.save_every)
         .keep_last(args.keep)
         .on_stop(&stop)
-        .tolerate_outages(OUTAGE_LIMIT)
         .on_commit(move |saved| say(&report, format!("saved step={}", saved.step)))
         .resume(&mut state)?;
     let first_step = state.step();

@@ -39,6 +39,7 @@ impl Folder {
         let around = Storage::open(parent, options);
         if let Some(name) = name
             && let Ok(around) = around
+            && (parent.is_dir() || location.to_string_lossy().contains("://"))
             && around.size(name)?.is_some()
         {
             return Ok((Self(around), Some(name.to_owned())));

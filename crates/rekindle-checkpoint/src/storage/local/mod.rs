@@ -13,7 +13,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Backend, Producer, Profile};
+use super::{Backend, Producer, Profile, StoreNotFound};
 use crate::base::{nonce::nonce, threads};
 
 /// The most threads that write or read at once. Each has at most 8 MiB of aligned buffers.
@@ -30,6 +30,17 @@ impl LocalBackend {
     fn refresh_directory(&self, directory: &str) {
         if let Ok(mut entries) = fs::read_dir(self.base.join(directory)) {
             entries.next();
+        }
+    }
+
+    /// While the whole store is gone, as when its disk has lost its mount, no file in it is known to
+    /// be missing.
+    fn require_base(&self) -> io::Result<()> {
+        match fs::metadata(&self.base) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Err(io::Error::new(error.kind(), StoreNotFound(error)))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -93,8 +104,9 @@ impl Backend for LocalBackend {
         let path = self.base.join(key);
         let metadata = match fs::metadata(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.require_base()?;
                 self.refresh_directory(parent_of(key));
-                fs::metadata(&path)?
+                fs::metadata(&path).or_else(|error| self.require_base().and(Err(error)))?
             }
             found => found?,
         };
@@ -105,7 +117,11 @@ impl Backend for LocalBackend {
         if self.size(key)? > limit {
             return Err(ErrorKind::FileTooLarge.into());
         }
-        fs::read(self.base.join(key))
+        // The store may have gone since, and `size` tells that from a file that has.
+        fs::read(self.base.join(key)).or_else(|_| {
+            self.size(key)?;
+            fs::read(self.base.join(key))
+        })
     }
 
     fn read(&self, key: &str, range: Range<u64>) -> io::Result<Box<dyn Read>> {

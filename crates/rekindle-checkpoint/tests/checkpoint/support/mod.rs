@@ -8,6 +8,7 @@ use std::{
     fmt::Debug,
     fs,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 pub use anyhow::Result;
@@ -107,8 +108,9 @@ impl Stateful for Tensors {
     }
 }
 
+/// A save fails at its first error, so that tests of faults need not wait.
 pub fn writer(store: &Store) -> Checkpointer {
-    Checkpointer::new(store, "test")
+    Checkpointer::new(store, "test").tolerate_outages(Duration::ZERO)
 }
 
 pub fn start(checkpointer: Checkpointer) -> Run {

@@ -9,7 +9,6 @@ use std::{
     io::{self, Write},
     path::PathBuf,
     process::ExitCode,
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -32,8 +31,6 @@ const SAMPLES: usize = 4800;
 const BATCH: usize = 48;
 const INPUTS: usize = 16;
 const WIDTH: usize = 250;
-/// How long training goes on while the store is away.
-const OUTAGE_LIMIT: Duration = Duration::from_secs(3600);
 
 /// Data-parallel training with a sharded optimizer. Start it with mpirun.
 #[derive(Parser)]
@@ -106,7 +103,6 @@ fn train(args: &Args, world: &SimpleCommunicator, stop: &StopSignal) -> Result<E
         .every_steps(args.save_every)
         .keep_last(2)
         .on_stop(stop)
-        .tolerate_outages(OUTAGE_LIMIT)
         .on_commit(move |saved| say(format!("saved step={}", saved.step)))
         .resume_with_ranks(
             Ranks::new(rank, |bytes| Ok(all_gather(world, bytes))),

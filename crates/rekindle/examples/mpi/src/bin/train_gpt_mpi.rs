@@ -61,9 +61,9 @@ struct Args {
     /// How long a rank may take over its share of a save, before the job ends with an error
     #[arg(long, value_name = "SECONDS", default_value_t = 1800)]
     timeout: u64,
-    /// How long training goes on while the store is away; this adds to the timeout
-    #[arg(long, value_name = "SECONDS")]
-    tolerate_outages: Option<u64>,
+    /// How long training goes on while the store is unreachable
+    #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
+    tolerate_outages: u64,
 }
 
 fn main() -> ExitCode {
@@ -104,14 +104,12 @@ fn train(args: &Args, stop: &StopSignal, mpi: Mpi) -> Result<ExitCode> {
         .with_config(&(shape, digest))
         .with_collectives(mpi.clone());
 
-    let mut checkpointer = Checkpointer::open(&args.store, "train_gpt_mpi")?
+    let checkpointer = Checkpointer::open(&args.store, "train_gpt_mpi")?
         .every_steps(args.save_every)
         .keep_last(2)
         .on_stop(stop)
+        .tolerate_outages(Duration::from_secs(args.tolerate_outages))
         .on_commit(move |saved| say(rank, format_args!("saved step={}", saved.step)));
-    if let Some(seconds) = args.tolerate_outages {
-        checkpointer = checkpointer.tolerate_outages(Duration::from_secs(seconds));
-    }
     let ranks = Ranks::over(mpi.clone()).timeout(Duration::from_secs(args.timeout));
     let mut run = checkpointer.resume_with_ranks(ranks, &mut state)?;
     if run.resumed().is_some() {
