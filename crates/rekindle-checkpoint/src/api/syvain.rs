@@ -1,18 +1,18 @@
 //! The two calls of syvain-training-utils, over the same writer and reader as everything else.
 
-use rekindle_runtime::{Rank, warn};
+use rekindle_runtime::Rank;
 use rekindle_state::{RestoreOptions, Stateful, raw::Live};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, ErrorKind, Result, SaveOptions, Store,
     base::name::check_name,
-    format::{self, Kind, Pointer, Record, manifest::Curriculum},
+    format::{self, Pointer, manifest::Curriculum},
     pipeline::{restore::RestorePlan, save::Capture},
     protocol::{
-        claim::other_experiment,
-        expiry::{committed_manifest, retry_if_expired},
-        log::{History, Log, survey},
+        claim::{Claimant, other_experiment},
+        expiry::retry_if_expired,
+        log::{History, survey},
         retention::Retention,
     },
     session::{Leader, Saver},
@@ -201,36 +201,26 @@ fn take_over(store: &Store, checkpoint: &ResumeCheckpoint, capture: &Capture) ->
     // A state that cannot be saved must not fence a healthy run.
     let allow_non_finite = false;
     capture.check_savable(allow_non_finite)?;
-    Log::prepare(&store.storage)?;
-    let mut log = Log::read(&store.storage)?;
-    log.append(|history| {
-        require_experiment(history, &checkpoint.experiment_slug)?;
-        if let Some(head) = history.head()
-            && head.id.step > checkpoint.global_step
-        {
-            let message = format_args!(
-                "{store} is at step {}, ahead of this writer's {}; load that checkpoint, or to go \
-                 back on purpose, run `rekindle rollback` first",
-                head.id.step, checkpoint.global_step
-            );
-            return Err(Error::new(ErrorKind::Fenced, message));
-        }
-        let experiment = checkpoint.experiment_slug.clone();
-        Ok(Record { experiment, ..history.draft(Kind::Claim) })
+    let experiment = &checkpoint.experiment_slug;
+    let mut claimant = Claimant::new(&store.storage, Some(experiment.clone()), false)?;
+    claimant.claim_if(|history| {
+        require_experiment(history, experiment)?;
+        require_not_behind(store, history, checkpoint.global_step)?;
+        Ok(true)
     })?;
-    let mut leader = Leader::new(log, Retention::default());
-    if let Some(head) = leader.writer.history().head().cloned() {
-        let manifest = match committed_manifest(&store.storage, &head) {
-            Ok(manifest) => Some(manifest),
-            Err(error) if error.is_damage() => {
-                warn(format_args!("earlier metrics are lost: {error}"));
-                None
-            }
-            Err(error) => return Err(error),
-        };
-        leader.writer.recorder.inherit(&head, manifest.as_ref());
-    }
+    let mut leader = Leader::new(claimant.log, Retention::default());
+    leader.writer.go_on_from_head()?;
     Ok(Saver::standalone(leader, allow_non_finite))
+}
+
+fn require_not_behind(store: &Store, history: &History, step: u64) -> Result<()> {
+    let Some(head) = history.head().filter(|head| head.id.step > step) else { return Ok(()) };
+    let message = format_args!(
+        "{store} is at step {}, ahead of this writer's {step}; load that checkpoint, or to go back on \
+         purpose, run `rekindle rollback` first",
+        head.id.step
+    );
+    Err(Error::new(ErrorKind::Fenced, message))
 }
 
 fn require_experiment(history: &History, experiment: &str) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Rank 0's duties in a resume: it picks the checkpoint, and takes the store over.
+//! Takes a store over. In a resume, rank 0 also picks the checkpoint here.
 
 use std::sync::Arc;
 
@@ -31,10 +31,11 @@ pub struct Offer {
     pub skipped: Vec<(Arc<Entry>, Failure)>,
 }
 
-/// Rank 0 during a resume. Afterwards its log goes to the [`Writer`](super::writer::Writer).
+/// One who is about to write, such as rank 0 during a resume. Afterwards its log goes to the [`Writer`](super::writer::Writer).
 pub struct Claimant {
     pub log: Log,
-    experiment: String,
+    /// `None` leaves the store the name that it has.
+    experiment: Option<String>,
     may_fall_back: bool,
     has_claimed: bool,
     /// The checkpoints that were found damaged, newest first.
@@ -44,7 +45,7 @@ pub struct Claimant {
 
 impl Claimant {
     /// Makes the store's directories and reads its log. It claims nothing yet.
-    pub fn new(storage: &Storage, experiment: String, may_fall_back: bool) -> Result<Self> {
+    pub fn new(storage: &Storage, experiment: Option<String>, may_fall_back: bool) -> Result<Self> {
         Log::prepare(storage)?;
         Ok(Self {
             log: Log::read_and_warn(storage)?,
@@ -117,15 +118,14 @@ impl Claimant {
     pub fn claim(&mut self, has_followers: bool, gate: &Gate) -> Result<Option<Anchor>> {
         if !self.has_claimed {
             let offered = self.log.history().last.clone();
-            self.has_claimed = self.log.append_if(|history| {
+            self.claim_if(|history| {
                 // One writer's checkpoints fit alike, and checking each might never catch up.
                 if !is_same_run(&offered, &history.last) {
-                    return Ok(None);
+                    return Ok(false);
                 }
                 // Fails if the caller has dropped the resume, which then must fence nobody.
                 drop(gate.enter()?);
-                let experiment = self.experiment.clone();
-                Ok(Some(Record { experiment, ..history.draft(Kind::Claim) }))
+                Ok(true)
             })?;
             if self.has_claimed && has_followers {
                 let storage = self.log.storage();
@@ -138,6 +138,22 @@ impl Claimant {
             }
         }
         Ok(self.log.anchor().cloned())
+    }
+
+    /// Appends the claim, unless `accept` declines or fails. That is asked again whenever another
+    /// party has appended a record first. Every writer takes a store over through this.
+    pub fn claim_if(&mut self, mut accept: impl FnMut(&History) -> Result<bool>) -> Result<()> {
+        self.has_claimed = self.log.append_if(|history| {
+            if !accept(history)? {
+                return Ok(None);
+            }
+            let mut claim = history.draft(Kind::Claim);
+            if let Some(experiment) = &self.experiment {
+                claim.experiment.clone_from(experiment);
+            }
+            Ok(Some(claim))
+        })?;
+        Ok(())
     }
 
     /// Makes `restored` the head, if newer checkpoints were skipped. That is left until it has been

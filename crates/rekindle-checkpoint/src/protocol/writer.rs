@@ -17,6 +17,7 @@ use crate::{
         sealed::{self, Sealed},
     },
     protocol::{
+        expiry::committed_manifest,
         log::{Anchor, History, Lineage, Log, fenced},
         recorder::Recorder,
         retention::Retention,
@@ -90,6 +91,21 @@ impl Writer {
         self.check_fence()?;
         // What killed saves left goes first, or it could fill the disk before any save succeeds.
         self.sweep();
+        Ok(())
+    }
+
+    /// For a writer that continues the store's run without having restored its head.
+    pub fn go_on_from_head(&mut self) -> Result<()> {
+        let Some(head) = self.history().head().cloned() else { return Ok(()) };
+        let manifest = match committed_manifest(self.storage(), &head) {
+            Ok(manifest) => Some(manifest),
+            Err(error) if error.is_damage() => {
+                warn(format_args!("the history of metrics starts again: {error}"));
+                None
+            }
+            Err(error) => return Err(error),
+        };
+        self.recorder.inherit(&head, manifest.as_ref());
         Ok(())
     }
 

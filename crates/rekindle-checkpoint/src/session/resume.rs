@@ -92,7 +92,7 @@ pub async fn run(
     let mut claimant = Ok(None);
     if peers.rank().index() == 0 {
         let storage = config.storage.clone();
-        let experiment = config.experiment.clone();
+        let experiment = Some(config.experiment.clone());
         let may_fall_back = config.may_fall_back;
         let open = Task::spawn(move || Claimant::new(&storage, experiment, may_fall_back));
         claimant = open.await.map(Some);

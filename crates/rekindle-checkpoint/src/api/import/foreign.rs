@@ -10,12 +10,10 @@ use super::{ImportOptions, Imported};
 use crate::{
     Error, Result, SaveOptions, Store,
     base::name::check_name,
-    format::{
-        Kind,
-        manifest::{Component, Curriculum, Origin},
-    },
+    format::manifest::{Component, Curriculum, Origin},
     pipeline::save::{Blob, Capture, Loader, Name, Source},
     protocol::{
+        claim::Claimant,
         log::{History, Log},
         retention::Retention,
     },
@@ -153,10 +151,9 @@ impl Foreign {
 
     /// Takes the store over, which fences any earlier writer.
     fn claim(&self, store: &Store) -> Result<Log> {
-        Log::prepare(&store.storage)?;
-        let mut log = Log::read(&store.storage)?;
+        let mut claimant = Claimant::new(&store.storage, None, false)?;
         let mut is_checked = false;
-        log.append(|history| {
+        claimant.claim_if(|history| {
             if !self.options.replace {
                 require_unused(store, history)?;
             }
@@ -166,9 +163,9 @@ impl Foreign {
                 self.capture.check_savable(self.options.allow_non_finite)?;
                 is_checked = true;
             }
-            Ok(history.draft(Kind::Claim))
+            Ok(true)
         })?;
-        Ok(log)
+        Ok(claimant.log)
     }
 }
 
