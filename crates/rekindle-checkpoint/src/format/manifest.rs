@@ -23,6 +23,9 @@ pub struct Manifest {
     pub run_id: String,
     pub step: u64,
     pub created: Timestamp,
+    /// The `nonce` of log record `id.seq`, which tells whose log it was saved under.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log_nonce: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ancestry: Option<Ancestry>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -5,19 +5,32 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Id, LOG, sealed::Document};
+use super::{Entry, Hash, Id, LOG, sealed::Document};
 
 /// A full list in every record would make the log grow with the square of its length.
 pub const FULL_LIST_EVERY: u64 = 256;
 
+/// The first version in which each record holds the hash of the one before.
+const CHAINED_SINCE: u64 = 3;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Record {
+    /// The hash of its content, once it has been read or sealed.
+    #[serde(skip)]
+    pub hash: Hash,
     pub format: u64,
     /// Counts from 1.
     pub seq: u64,
     /// Lets a writer know its own record after a lost reply.
     pub nonce: String,
+    /// The hash of the record before it. A log's first record and a repair have none, nor has any
+    /// record of formats 1 and 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<Hash>,
+    /// The `nonce` of record `whole_since`, if that is of format 3.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_nonce: Option<String>,
     pub time: Timestamp,
     pub kind: Kind,
     pub experiment: String,
@@ -86,6 +99,24 @@ impl Record {
     /// Whether `id` is of an attempt after the last one that was committed by this record.
     pub fn precedes(&self, id: Id) -> bool {
         (self.epoch, self.attempt) < (id.epoch, id.attempt)
+    }
+
+    /// Whether this record can have been written after `before`, which has the number before its own.
+    pub fn follows(&self, before: &Self) -> bool {
+        if let Some(previous) = self.previous {
+            return previous == before.hash;
+        }
+        if self.kind == Kind::Repair {
+            return true;
+        }
+        // Formats 1 and 2 have no chain. But their records never follow one that is chained, and a
+        // full list has to account for the head before it.
+        let accounts_for = |id: Id| match &self.retained {
+            Some(list) => self.drop.contains(&id) || list.iter().any(|entry| entry.id == id),
+            None => true,
+        };
+        before.format < CHAINED_SINCE
+            && before.head.as_ref().is_none_or(|head| accounts_for(head.id))
     }
 
     /// Whether this record can be the one with number `seq`.

@@ -52,7 +52,9 @@ pub fn read_record(storage: &Storage, seq: u64) -> Result<Option<Record>> {
     let key = Record::key(seq);
     let damage = match read::<Record>(storage, &key) {
         Ok(None) => return Ok(None),
-        Ok(Some((_, record))) if record.belongs_at(seq) => return Ok(Some(record)),
+        Ok(Some((hash, record))) if record.belongs_at(seq) => {
+            return Ok(Some(Record { hash, ..record }));
+        }
         Ok(Some(_)) => storage.corrupt(&key, "does not belong at this place in the log"),
         Err(error) if error.kind() == ErrorKind::Corrupt => error,
         Err(error) => return Err(error),

@@ -11,4 +11,5 @@ pub mod retention;
 mod segment_writer;
 pub mod segments;
 pub mod sweep;
+pub mod unlisted;
 pub mod writer;

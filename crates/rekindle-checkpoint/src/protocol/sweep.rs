@@ -1,6 +1,11 @@
 //! Deletes what no retained checkpoint reaches, and no later record can name.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
+
+use rekindle_runtime::warn;
 
 use crate::{
     ErrorKind, Result,
@@ -10,6 +15,7 @@ use crate::{
         expiry::committed_manifest,
         log::{History, Log, survey},
         mailbox,
+        unlisted::{Owner, Unlisted, is_ahead_of},
     },
     storage::{Storage, staged_name},
 };
@@ -26,6 +32,17 @@ pub struct Sweeper {
     loose_segments: BTreeSet<Id>,
     /// For each retained checkpoint, the files of other saves that it names.
     borrowed: HashMap<Id, Vec<String>>,
+    /// The retained checkpoints whose manifests could not be read, and that the user has been told of.
+    unreadable: HashSet<Id>,
+    /// Whole checkpoints that are not retained, and stay all the same.
+    spared: BTreeMap<Id, Spared>,
+    is_forced: bool,
+}
+
+struct Spared {
+    owner: Owner,
+    /// The files of other saves that it names.
+    borrowed: Vec<String>,
 }
 
 impl Sweeper {
@@ -37,7 +54,15 @@ impl Sweeper {
             segments: BTreeSet::new(),
             loose_segments: BTreeSet::new(),
             borrowed: HashMap::new(),
+            unreadable: HashSet::new(),
+            spared: BTreeMap::new(),
+            is_forced: false,
         }
+    }
+
+    /// Has it spare no unlisted checkpoint, unless that is known to be another store's.
+    pub fn force(&mut self) {
+        self.is_forced = true;
     }
 
     /// Spares reading a manifest that the caller has at hand.
@@ -79,16 +104,21 @@ impl Sweeper {
             self.is_surveyed = true;
         }
 
+        self.release_redone(history);
+
         // A later attempt may be a save in progress, or a newer writer's.
         let is_due = |id: &Id| !history.last.precedes(*id);
-        let due = Vec::from_iter(self.litter.keys().copied().filter(is_due));
+        let mut due = Vec::from_iter(self.litter.keys().copied().filter(is_due));
         let mut due_segments = Vec::from_iter(self.loose_segments.iter().copied().filter(is_due));
         if due.is_empty() && due_segments.is_empty() {
             return Ok(());
         }
 
-        self.learn_borrowed(history)?;
-        let needed = BTreeSet::from_iter(self.borrowed.values().flatten());
+        // A manifest that cannot be read may name the files of any earlier save, and of no later one.
+        let newest_unreadable = self.learn_borrowed(&history.retained)?;
+        due.retain(|id| Some(*id) > newest_unreadable);
+        due_segments.retain(|id| Some(*id) > newest_unreadable);
+        let needed = needed_files(&self.borrowed, &self.spared);
         let workers = self.storage.profile().writers;
         let left = threads::map(workers, &due, |&id, _| self.delete_unneeded(id, &needed))?;
         for (id, files) in due.into_iter().zip(left) {
@@ -107,18 +137,50 @@ impl Sweeper {
         Ok(())
     }
 
+    /// Deletes the files that only the checkpoint `id` needs, although no record has dropped it yet.
+    /// On a full disk, that makes room for the record. `others` are all that stay for now.
+    pub fn make_room(&mut self, id: Id, others: &[Arc<Entry>]) -> Result<()> {
+        self.borrowed.remove(&id);
+        if Some(id) > self.learn_borrowed(others)? {
+            self.litter.insert(id, None);
+            self.delete_unneeded(id, &needed_files(&self.borrowed, &self.spared))?;
+        }
+        Ok(())
+    }
+
+    /// Of this log's unlisted checkpoints, only the furthest stays, until the run has come as far.
+    fn release_redone(&mut self, history: &History) {
+        let own = self.spared.iter().filter(|(_, spared)| spared.owner == Owner::ThisLog);
+        let furthest = own.map(|(id, _)| *id).max_by_key(|id| id.step);
+        let kept = furthest.filter(|id| is_ahead_of(*id, history.head().map(Arc::as_ref)));
+        let is_released = |id: &Id, spared: &mut Spared| match spared.owner {
+            Owner::ThisLog => self.is_forced || Some(*id) != kept,
+            Owner::Unknown => self.is_forced,
+            Owner::AnotherLog => false,
+        };
+        for (id, _) in self.spared.extract_if(.., is_released) {
+            self.litter.insert(id, None);
+        }
+    }
+
     /// Finds what earlier writers have left behind.
     fn survey(&mut self, log: &Log, history: &History) -> Result<()> {
-        let directories = survey::directories(&self.storage)?;
+        let mut directories = survey::directories(&self.storage)?;
         let segments = self.storage.list(HISTORY, None)?;
+        let retained: HashSet<Id> = history.retained.iter().map(|entry| entry.id).collect();
+        // Those that are litter already were dropped by a record that this party has seen.
+        directories.retain(|id| !retained.contains(id) && !self.litter.contains_key(id));
+        let read = |id: &Id, _: &mut _| Unlisted::read(&self.storage, *id, &history.last);
+        let unlisted = threads::map(self.storage.profile().readers, &directories, read)?;
         // What was listed is litter only if it is in the store that the history is of.
         log.require_same_store()?;
         self.remove_staging_files(history.last.seq)?;
         mailbox::clear(&self.storage, |id| id.epoch < history.last.epoch)?;
-        let retained: HashSet<Id> = history.retained.iter().map(|entry| entry.id).collect();
-        for id in directories {
-            if !retained.contains(&id) {
-                self.litter.insert(id, None);
+        for (id, unlisted) in directories.into_iter().zip(unlisted) {
+            match unlisted {
+                // A save in progress is neither litter nor spared: it may be committed at any moment.
+                Some(unlisted) if !history.last.precedes(id) => self.spare(&unlisted),
+                _ => drop(self.litter.insert(id, None)),
             }
         }
         for id in segments.iter().filter_map(|name| segment::id_of(name)) {
@@ -131,8 +193,23 @@ impl Sweeper {
         Ok(())
     }
 
+    fn spare(&mut self, Unlisted { manifest, owner }: &Unlisted) {
+        let directory = self.storage.locate(&manifest.id.directory());
+        match owner {
+            Owner::AnotherLog => warn(format_args!(
+                "{directory} was saved to another store and copied into this one, so it is left alone"
+            )),
+            Owner::Unknown if !self.is_forced => warn(format_args!(
+                "{directory} is a whole checkpoint that the log does not list, so it is left alone; \
+                 `rekindle rollback --repair` adds it to the log, and `rekindle prune --force` deletes it"
+            )),
+            Owner::Unknown | Owner::ThisLog => {}
+        }
+        self.spared.insert(manifest.id, Spared { owner: *owner, borrowed: borrowed_by(manifest) });
+    }
+
     /// Returns the files that are left in the directory, since other checkpoints need them.
-    fn delete_unneeded(&self, id: Id, needed: &BTreeSet<&String>) -> Result<Vec<String>> {
+    fn delete_unneeded(&self, id: Id, needed: &HashSet<&String>) -> Result<Vec<String>> {
         let files = match &self.litter[&id] {
             Some(files) => files.clone(),
             None => self.files_in(id)?,
@@ -143,25 +220,35 @@ impl Sweeper {
         Ok(kept)
     }
 
-    /// Fails if a retained manifest is unreadable, since it might name any file.
-    fn learn_borrowed(&mut self, history: &History) -> Result<()> {
-        let mut unknown = Vec::from_iter(&history.retained);
+    /// Reads the manifests that it has not read yet. Returns the newest that cannot be read.
+    fn learn_borrowed(&mut self, retained: &[Arc<Entry>]) -> Result<Option<Id>> {
+        let mut unknown = Vec::from_iter(retained);
         unknown.retain(|entry| !self.borrowed.contains_key(&entry.id));
-        let workers = self.storage.profile().readers;
-        let learnt = threads::map(workers, &unknown, |entry, _| self.read_borrowed(entry))?;
-        for (entry, keys) in unknown.into_iter().zip(learnt) {
-            self.borrowed.insert(entry.id, keys);
-        }
-        Ok(())
-    }
+        let read_borrowed = |entry: &&Arc<Entry>, _: &mut _| {
+            let manifest = committed_manifest(&self.storage, entry);
+            Ok(manifest.map(|manifest| borrowed_by(&manifest)))
+        };
+        let learnt = threads::map(self.storage.profile().readers, &unknown, read_borrowed)?;
 
-    fn read_borrowed(&self, entry: &Entry) -> Result<Vec<String>> {
-        match committed_manifest(&self.storage, entry) {
-            Ok(manifest) => Ok(borrowed_by(&manifest)),
-            // The log knows that this one is lost, so it must not block every sweep.
-            Err(error) if entry.damaged && error.kind() == ErrorKind::Corrupt => Ok(Vec::new()),
-            Err(error) => Err(error),
+        let mut newest_unreadable = None;
+        for (entry, keys) in unknown.into_iter().zip(learnt) {
+            match keys {
+                Ok(keys) => drop(self.borrowed.insert(entry.id, keys)),
+                Err(error) if error.kind() == ErrorKind::Expired => return Err(error),
+                // The log knows that this one is lost, so it holds nothing back.
+                Err(error) if entry.damaged && error.kind() == ErrorKind::Corrupt => {}
+                Err(error) => {
+                    newest_unreadable = newest_unreadable.max(Some(entry.id));
+                    if self.unreadable.insert(entry.id) {
+                        warn(format_args!(
+                            "no file from before step {} is deleted for now: {error}",
+                            entry.id.step
+                        ));
+                    }
+                }
+            }
         }
+        Ok(newest_unreadable)
     }
 
     /// Our own files. Any other name is left alone.
@@ -198,6 +285,14 @@ impl Sweeper {
         }
         Ok(())
     }
+}
+
+fn needed_files<'a>(
+    borrowed: &'a HashMap<Id, Vec<String>>,
+    spared: &'a BTreeMap<Id, Spared>,
+) -> HashSet<&'a String> {
+    let by_spared = spared.values().flat_map(|spared| &spared.borrowed);
+    borrowed.values().flatten().chain(by_spared).collect()
 }
 
 fn borrowed_by(manifest: &Manifest) -> Vec<String> {

@@ -33,6 +33,8 @@ pub struct Writer {
     retention: Retention,
     epoch: u64,
     last_attempt: u64,
+    /// That of the last record that had been seen when the last attempt began.
+    nonce_before_attempt: String,
     last_committed_attempt: u64,
     /// The attempt whose record has been sent, and may or may not be in the log.
     in_doubt: Option<(Arc<Entry>, Arc<Manifest>)>,
@@ -49,6 +51,7 @@ impl Writer {
             retention,
             epoch: log.history().last.epoch,
             last_attempt: 0,
+            nonce_before_attempt: String::new(),
             last_committed_attempt: 0,
             in_doubt: None,
             commits: Vec::new(),
@@ -77,6 +80,7 @@ impl Writer {
     /// Names a new attempt. It does not touch the store.
     pub fn next_attempt(&mut self, step: u64) -> Id {
         self.last_attempt += 1;
+        self.nonce_before_attempt = self.history().last.nonce.clone();
         Id {
             epoch: self.epoch,
             attempt: self.last_attempt,
@@ -84,6 +88,10 @@ impl Writer {
             step,
             nonce: nonce() as u32,
         }
+    }
+
+    pub fn nonce_before_attempt(&self) -> &str {
+        &self.nonce_before_attempt
     }
 
     /// Checks the fence and sweeps, before an attempt's shards are written.

@@ -227,6 +227,7 @@ impl Leader {
             run_id: self.run.run_id.clone(),
             step: id.step,
             created: Timestamp::now(),
+            log_nonce: Some(self.writer.nonce_before_attempt().to_owned()),
             ancestry: Some(ancestry),
             label: options.label.clone(),
             metrics: options.metrics.clone(),

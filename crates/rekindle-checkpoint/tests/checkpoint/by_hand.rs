@@ -188,7 +188,7 @@ fn a_second_copy_that_stops_early_is_refused_if_the_pointer_went_first() -> Resu
     // These are the very files that a save leaves if it is killed just before its commit.
     copy(original.path(), backup.path(), "checkpoints")?;
     assert_eq!(store.verify(&Pick::Head)?.damage, []);
-    assert_eq!(warnings_with(&[&newest.id, "finish copying"]), 1);
+    assert_eq!(warnings_with(&[&newest.id, "a copy that has not finished"]), 1);
 
     copy(original.path(), backup.path(), "latest.json")?;
     let before = files(&backup);

@@ -14,6 +14,7 @@ mod location;
 mod manage;
 mod metrics;
 mod mishaps;
+mod mixed;
 mod outage;
 mod picks;
 mod ranks;

@@ -16,8 +16,9 @@ use crate::{
     pipeline::restore::{Chunk, Stored},
     protocol::{
         expiry::retry_if_expired,
-        log::{Lineage, Log, survey},
+        log::{History, Lineage, Log, survey},
         segments,
+        unlisted::{Owner, Unlisted},
     },
     storage::Storage,
 };
@@ -121,6 +122,26 @@ impl Store {
         if pick.is_none() {
             for error in survey::check_records(&self.storage, &history.last)? {
                 found.damage.push(Damage::of(None, error)?);
+            }
+            found.damage.extend(self.checkpoints_of_other_runs(history)?);
+        }
+        Ok(found)
+    }
+
+    /// Finds checkpoints that were saved under another log, as a copy over an older backup leaves them.
+    fn checkpoints_of_other_runs(&self, history: &History) -> Result<Vec<Damage>> {
+        let retained: HashSet<Id> = history.retained.iter().map(|entry| entry.id).collect();
+        let mut found = Vec::new();
+        for id in survey::directories(&self.storage)? {
+            if retained.contains(&id) {
+                continue;
+            }
+            let owner =
+                Unlisted::read(&self.storage, id, &history.last)?.map(|unlisted| unlisted.owner);
+            if owner == Some(Owner::AnotherLog) {
+                let problem = "is from another run than this store's log, as when one store is copied \
+                               over another; move it away, or list it with `rekindle rollback --repair`";
+                found.push(Damage::of(None, self.storage.corrupt(&id.directory(), problem))?);
             }
         }
         Ok(found)

@@ -166,7 +166,7 @@ fn sort_newest_last(entries: &mut [Arc<Entry>], last: &Record) {
 /// log would still look cut.
 fn highest_seq(survey: &Survey) -> u64 {
     let in_directories = survey.directories.iter().map(|id| id.seq).max().unwrap_or(0);
-    let in_pointer = survey.pointer.unwrap_or(0);
+    let in_pointer = survey.pointer.as_ref().map_or(0, |pointer| pointer.seq);
     let in_log = survey.records.last().copied().unwrap_or(0);
     let highest = in_directories.max(in_pointer).max(in_log);
     // The repair needs a number too.
@@ -186,6 +186,6 @@ fn append_repair(storage: &Storage, known: History, retained: &[Arc<Entry>]) -> 
             );
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        Ok(Record { whole_since: seq, retained: Some(retained.to_vec()), ..draft })
+        Ok(Record { retained: Some(retained.to_vec()), ..draft })
     })
 }

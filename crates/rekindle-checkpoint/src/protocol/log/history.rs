@@ -34,19 +34,26 @@ impl History {
         let mut draft = Record {
             seq: self.last.seq + 1,
             nonce: format!("{:016x}", nonce()),
+            previous: Some(self.last.hash),
+            first_nonce: self.last.first_nonce.clone(),
             time: Timestamp::now(),
             kind,
             experiment: self.last.experiment.clone(),
             epoch: self.last.epoch,
             attempt: self.last.attempt,
             listed_at: self.last.listed_at,
-            whole_since: self.last.whole_since.max(1),
+            whole_since: self.last.whole_since,
             head: self.last.head.clone(),
             ..Record::default()
         };
         if kind.takes_over() {
             draft.epoch = draft.seq;
             draft.attempt = 0;
+        }
+        if draft.seq == 1 || kind == Kind::Repair {
+            draft.previous = None;
+            draft.first_nonce = Some(draft.nonce.clone());
+            draft.whole_since = draft.seq;
         }
         draft
     }

@@ -3,6 +3,7 @@
 //! It knows nothing of tensors. docs/format.md gives the protocol.
 
 mod anchor;
+pub mod chain;
 mod history;
 mod lineage;
 mod misplaced;
@@ -19,7 +20,10 @@ use survey::Survey;
 
 use crate::{
     Error, ErrorKind, Result,
-    format::{CHECKPOINTS, Id, LOG, Record, sealed},
+    format::{
+        CHECKPOINTS, Id, LOG, Record,
+        sealed::{self, Sealed},
+    },
     protocol::documents::read_record,
     storage::{Storage, is_transient},
 };
@@ -118,7 +122,7 @@ impl Log {
             // Asked after the read, so that the record is known to be from the same store.
             self.require_same_store()?;
             match next {
-                Some(record) => self.advance(record, false),
+                Some(record) => self.take_in(record)?,
                 None => return Ok(()),
             }
         }
@@ -161,9 +165,10 @@ impl Log {
     /// Creates the file of `record`, unless another party has taken its number.
     ///
     /// Returns whether `record` took its slot. Either way, the history moves on by one.
-    fn try_append(&mut self, record: Record) -> Result<bool> {
+    fn try_append(&mut self, mut record: Record) -> Result<bool> {
         let key = Record::key(record.seq);
-        let bytes = sealed::seal(&record)?.bytes;
+        let Sealed { hash, bytes } = sealed::seal(&record)?;
+        record.hash = hash;
         let mut may_be_in = self.unsettled.is_some();
         let mut sent = 0;
         loop {
@@ -177,7 +182,7 @@ impl Log {
                 Ok(Some(found)) if found.nonce != record.nonce => {
                     self.unsettled = None;
                     self.require_same_store()?;
-                    self.advance(found, false);
+                    self.take_in(found)?;
                     return Ok(false);
                 }
                 Ok(Some(_)) => {
@@ -272,6 +277,17 @@ impl Log {
                 _ => return Err(self.storage.failed("write", &key, error)),
             }
         }
+    }
+
+    /// Takes note of another party's record.
+    fn take_in(&mut self, record: Record) -> Result<()> {
+        // Without an anchor, the view is empty or was pieced together for a repair.
+        if self.anchor.is_some() {
+            let linked = chain::check_link(&self.storage, &self.history.last, &record);
+            linked.map_err(|error| error.reword(ErrorKind::Fenced, "this process cannot go on"))?;
+        }
+        self.advance(record, false);
+        Ok(())
     }
 
     fn advance(&mut self, record: Record, is_ours: bool) {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io};
 
 use rekindle_runtime::warn;
 
-use super::{History, misplaced};
+use super::{History, chain, misplaced};
 use crate::{
     Error, ErrorKind, Result,
     base::threads,
@@ -22,10 +22,9 @@ pub fn write_pointer(storage: &Storage, record: &Record) -> Result<()> {
     replaced.map_err(|error| storage.failed("write", POINTER, error))
 }
 
-/// The number of the record that the pointer was written after.
-fn read_pointer(storage: &Storage) -> Result<Option<u64>> {
+fn read_pointer(storage: &Storage) -> Result<Option<Pointer>> {
     match documents::read::<Pointer>(storage, POINTER) {
-        Ok(found) => Ok(found.map(|(_, pointer)| pointer.seq)),
+        Ok(found) => Ok(found.map(|(_, pointer)| pointer)),
         // It is not synced, so a power cut may spoil it.
         Err(error) if error.kind() == ErrorKind::Corrupt => Ok(None),
         Err(error) => Err(error),
@@ -34,7 +33,7 @@ fn read_pointer(storage: &Storage) -> Result<Option<u64>> {
 
 /// Everything that tells how long the log should be.
 pub struct Survey {
-    pub pointer: Option<u64>,
+    pub pointer: Option<Pointer>,
     pub directories: Vec<Id>,
     pub records: BTreeSet<u64>,
 }
@@ -57,10 +56,11 @@ impl Survey {
         for id in self.directories.iter().filter(|id| last.precedes(**id)) {
             if let Ok(Some(_)) = storage.size(&id.manifest_key()) {
                 warn(format_args!(
-                    "{} was written but is not committed, and a trainer will delete it. That is \
-                     right if its save was killed, and no matter if it is still under way; but if \
-                     this store is a copy, finish copying it first",
-                    storage.locate(&id.directory())
+                    "{} was written but is not committed: its save was killed or is still under way, \
+                     or this store is a copy that has not finished. It is kept until the run has \
+                     reached step {}, and `rekindle rollback --repair` would add it to the log",
+                    storage.locate(&id.directory()),
+                    id.step
                 ));
             }
         }
@@ -79,6 +79,7 @@ impl Survey {
                     require(storage, seq)?;
                 }
             }
+            chain::check_ends(storage, &record, self.pointer.as_ref())?;
             last = Some(record);
         }
         let has_head = last.as_ref().is_some_and(|record| record.head.is_some());
@@ -97,7 +98,7 @@ impl Survey {
         let cut = |evidence: String| {
             incomplete(storage, format_args!("{evidence}, but {} is missing", Record::key(end + 1)))
         };
-        if let Some(seq) = self.pointer
+        if let Some(Pointer { seq, .. }) = self.pointer
             && seq > end
         {
             return Err(cut(format!("{POINTER} speaks of record {seq}")));
@@ -122,11 +123,16 @@ fn may_lack_its_commit(storage: &Storage, id: Id) -> Result<bool> {
 
 /// The last record, for a reader. Where the pointer is sound, this takes one short listing.
 pub fn last_record(storage: &Storage) -> Result<Option<Record>> {
-    if let Ok(Some(hint)) = read_pointer(storage)
-        && let Some(&end) = records(storage, Some(hint.saturating_sub(1)))?.last()
-        && end >= hint
+    if let Ok(Some(pointer)) = read_pointer(storage)
+        && let Some(&end) = records(storage, Some(pointer.seq.saturating_sub(1)))?.last()
+        && end >= pointer.seq
         && let record @ Record { head: Some(_), .. } = require(storage, end)?
     {
+        let is_as_expected =
+            end == pointer.seq && Pointer::to(&record).checkpoint_key == pointer.checkpoint_key;
+        if !is_as_expected {
+            chain::check_ends(storage, &record, Some(&pointer))?;
+        }
         return Ok(Some(record));
     }
     Survey::take(storage)?.last_record(storage)
@@ -143,10 +149,12 @@ pub fn replay(storage: &Storage, last: Option<Record>) -> Result<History> {
     let Some(last) = last else { return Ok(history) };
     let seqs = Vec::from_iter(last.listed_at..last.seq);
     let earlier = threads::map(storage.profile().readers, &seqs, |seq, _| require(storage, *seq))?;
-    for record in earlier {
+    for record in earlier.into_iter().chain([last]) {
+        if history.last.seq > 0 {
+            chain::check_link(storage, &history.last, &record)?;
+        }
         history.apply(record);
     }
-    history.apply(last);
     Ok(history)
 }
 
@@ -159,7 +167,12 @@ pub fn check_records(storage: &Storage, last: &Record) -> Result<Vec<Error>> {
         Err(error) => Err(error),
     };
     let damage = threads::map(storage.profile().readers, &seqs, check)?;
-    Ok(damage.into_iter().flatten().collect())
+    let mut damage = Vec::from_iter(damage.into_iter().flatten());
+    match chain::check_links(storage, last.whole_since..last.seq, last) {
+        Err(error) if error.is_damage() => damage.push(error),
+        checked => checked?,
+    }
+    Ok(damage)
 }
 
 /// Whether this is a store, and not a file or some other folder.
