@@ -70,7 +70,11 @@ def main(store: Path) -> None:
             n = math.prod(tensor["shape"][: tensor.get("dim", 0)])
             runs = (p[i * len(p) // n : (i + 1) * len(p) // n] for i in range(n) for p in parts)
             print(f"{component}:{name}", tensor["dtype"], tensor["shape"], xxh3(b"".join(runs)))
-    for name, series in sorted(read_history(store, manifest.get("history", [])).items()):
+    history = read_history(store, manifest.get("history", []))
+    for name, bits in head.get("late", {}).items():
+        (value,) = struct.unpack("<d", bits.to_bytes(8, "little"))
+        history.setdefault(name, {})[manifest["step"]] = value
+    for name, series in sorted(history.items()):
         last = max(series)
         print(f"{name!r} has {len(series)} values, and is {series[last]} at step {last}")
 

@@ -32,7 +32,7 @@ pub use api::{
         ComponentInfo, Damage, Description, Diff, ExportOptions, Exported, Origin, SettingChange,
         TensorDiff, TensorInfo, ValueDiff, Verification,
     },
-    manage::Repaired,
+    manage::{PruneOptions, Pruned, Repaired, Spared},
     pick::Pick,
     ranked_run::RankedRun,
     run::Run,

@@ -145,7 +145,8 @@ impl Store {
             let last = survey::last_record(&self.storage)?;
             let Some(head) = last.and_then(|last| last.head) else { return Ok(None) };
             let stored = Stored::open(&self.storage, &head)?;
-            Ok(Some(Checkpoint::new(stored, CheckpointInfo::new(&head))))
+            let info = CheckpointInfo::with_manifest(&head, &stored.manifest);
+            Ok(Some(Checkpoint::new(stored, info)))
         })
     }
 
@@ -182,7 +183,7 @@ impl Store {
     pub fn list(&self) -> Result<Vec<CheckpointInfo>> {
         let history = survey::history(&self.storage)?;
         let lineage = Lineage::of(&self.storage, &history)?;
-        Ok(history.retained.iter().map(|entry| CheckpointInfo::placed(entry, &lineage)).collect())
+        CheckpointInfo::of_all(&self.storage, &history.retained, &lineage)
     }
 
     /// The curves and events of a run, from its start to the checkpoint that `pick` names. A
@@ -241,7 +242,9 @@ impl Store {
     pub(crate) fn info_of(&self, entry: &Arc<Entry>, history: &History) -> Result<CheckpointInfo> {
         let head = history.head().unwrap_or(entry);
         let lineage = Lineage::trace(&self.storage, head, slice::from_ref(entry))?;
-        Ok(CheckpointInfo::placed(entry, &lineage))
+        let mut described =
+            CheckpointInfo::of_all(&self.storage, slice::from_ref(entry), &lineage)?;
+        Ok(described.remove(0))
     }
 
     pub(crate) fn new(storage: Storage) -> Self {

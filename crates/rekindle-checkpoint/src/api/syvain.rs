@@ -13,7 +13,6 @@ use crate::{
         claim::{Claimant, other_experiment},
         expiry::retry_if_expired,
         log::{History, survey},
-        retention::Retention,
     },
     session::{Leader, Saver},
 };
@@ -202,13 +201,13 @@ fn take_over(store: &Store, checkpoint: &ResumeCheckpoint, capture: &Capture) ->
     let allow_non_finite = false;
     capture.check_savable(allow_non_finite)?;
     let experiment = &checkpoint.experiment_slug;
-    let mut claimant = Claimant::new(&store.storage, Some(experiment.clone()), false)?;
+    let mut claimant = Claimant::new(&store.storage, Some(experiment.clone()))?;
     claimant.claim_if(|history| {
         require_experiment(history, experiment)?;
         require_not_behind(store, history, checkpoint.global_step)?;
         Ok(true)
     })?;
-    let mut leader = Leader::new(claimant.log, Retention::default());
+    let mut leader = Leader::new(claimant.log);
     leader.writer.go_on_from_head()?;
     Ok(Saver::standalone(leader, allow_non_finite))
 }

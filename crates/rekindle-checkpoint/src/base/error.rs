@@ -1,6 +1,6 @@
 use std::{
     error::Error as StdError,
-    fmt,
+    fmt, io,
     panic::{RefUnwindSafe, UnwindSafe},
     sync::Arc,
 };
@@ -135,6 +135,12 @@ impl Error {
     /// Whether waiting may help, which it does not with a full disk or a wrong key.
     pub(crate) fn is_outage(&self) -> bool {
         self.0.is_outage
+    }
+
+    pub(crate) fn is_storage_full(&self) -> bool {
+        let cause = self.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+        let kind = cause.map(io::Error::kind);
+        matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
     }
 
     /// Whether it is about what is stored, and not about the way there.

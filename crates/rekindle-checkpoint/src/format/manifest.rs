@@ -9,7 +9,7 @@ use rekindle_state::{
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 
-use super::{Ancestry, Dtype, Hash, Id, Segment, sealed::Document};
+use super::{Ancestry, Dtype, Hash, Id, Rule, Segment, sealed::Document};
 
 /// The bytes under one hash, in what this release writes.
 pub const CHUNK_SIZE: usize = 4 << 20;
@@ -35,6 +35,15 @@ pub struct Manifest {
     /// The history's finite values at `step`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub recorded: BTreeMap<String, f64>,
+    /// Whether the run has recorded values at a step after it had begun to save that step.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub records_late: bool,
+    /// Those that it was saved under.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "one_line_per_item")]
+    pub rules: Vec<Rule>,
+    /// Whether its save pinned it. The log says whether it is pinned now.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pinned: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub curriculum: Option<Curriculum>,
     /// The settings that were changed since the checkpoint that the run resumed from.

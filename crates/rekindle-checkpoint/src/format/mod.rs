@@ -10,6 +10,7 @@ pub mod manifest;
 mod pointer;
 pub mod private;
 pub mod record;
+mod rule;
 pub mod sealed;
 pub mod segment;
 pub mod shard;
@@ -24,6 +25,7 @@ pub use id::Id;
 pub use manifest::Manifest;
 pub use pointer::Pointer;
 pub use record::{Kind, Record};
+pub use rule::Rule;
 pub use segment::Segment;
 
 pub const LOG: &str = "log";

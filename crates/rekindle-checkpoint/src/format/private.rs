@@ -43,11 +43,6 @@ impl Manifest {
         view
     }
 
-    /// The names of the components, without those that only hold another rank's private state.
-    pub fn shared_components(&self) -> impl Iterator<Item = &str> {
-        self.components.keys().map(String::as_str).filter(|name| !name.contains(MARK))
-    }
-
     /// What any rank has of its own, as a restore's report names it.
     pub fn private_names(&self) -> Vec<String> {
         let mut names = Vec::new();

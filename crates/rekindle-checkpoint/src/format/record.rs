@@ -5,13 +5,13 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Hash, Id, LOG, sealed::Document};
+use super::{Entry, Hash, Id, LOG, Rule, sealed::Document};
 
 /// A full list in every record would make the log grow with the square of its length.
 pub const FULL_LIST_EVERY: u64 = 256;
 
 /// The first version in which each record holds the hash of the one before.
-const CHAINED_SINCE: u64 = 3;
+pub const CHAINED_SINCE: u64 = 3;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,6 +34,9 @@ pub struct Record {
     pub time: Timestamp,
     pub kind: Kind,
     pub experiment: String,
+    /// Those of the last writer to claim the store.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<Rule>,
     /// The `seq` of the record by which the present writer took over.
     pub epoch: u64,
     /// The last attempt that was committed in this epoch.
@@ -66,6 +69,8 @@ pub enum Kind {
     Commit,
     Pin,
     Label,
+    /// It adds late values to the head.
+    Metrics,
     Prune,
     Rollback,
     Repair,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Error, ErrorKind, Result,
     base::{error::Failure, gate::Gate},
-    format::{Entry, Id, Kind, RANKS, Record},
+    format::{Entry, Id, Kind, RANKS, Record, Rule},
     protocol::{
         expiry::{READS_OF_A_MOVING_HEAD, expired},
         log::{Anchor, History, Lineage, Log, fenced},
@@ -36,6 +36,7 @@ pub struct Claimant {
     pub log: Log,
     /// `None` leaves the store the name that it has.
     experiment: Option<String>,
+    rules: Vec<Rule>,
     may_fall_back: bool,
     has_claimed: bool,
     /// The checkpoints that were found damaged, newest first.
@@ -45,16 +46,22 @@ pub struct Claimant {
 
 impl Claimant {
     /// Makes the store's directories and reads its log. It claims nothing yet.
-    pub fn new(storage: &Storage, experiment: Option<String>, may_fall_back: bool) -> Result<Self> {
+    pub fn new(storage: &Storage, experiment: Option<String>) -> Result<Self> {
         Log::prepare(storage)?;
         Ok(Self {
             log: Log::read_and_warn(storage)?,
             experiment,
-            may_fall_back,
+            rules: Vec::new(),
+            may_fall_back: false,
             has_claimed: false,
             skipped: Vec::new(),
             expirations: 0,
         })
+    }
+
+    /// For a run that saves under `rules`.
+    pub fn for_run(self, rules: Vec<Rule>, may_fall_back: bool) -> Self {
+        Self { rules, may_fall_back, ..self }
     }
 
     /// The head or, after damage, the newest of its ancestors that has not been tried.
@@ -147,7 +154,7 @@ impl Claimant {
             if !accept(history)? {
                 return Ok(None);
             }
-            let mut claim = history.draft(Kind::Claim);
+            let mut claim = Record { rules: self.rules.clone(), ..history.draft(Kind::Claim) };
             if let Some(experiment) = &self.experiment {
                 claim.experiment.clone_from(experiment);
             }

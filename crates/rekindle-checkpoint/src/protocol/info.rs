@@ -1,9 +1,15 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::{format::Entry, protocol::log::Lineage};
+use crate::{
+    Result,
+    base::threads,
+    format::{Entry, Manifest},
+    protocol::{expiry::committed_manifest, log::Lineage, retention::Keep},
+    storage::Storage,
+};
 
 /// What the log records of a checkpoint.
 ///
@@ -36,15 +42,16 @@ pub struct CheckpointInfo {
     pub size: u64,
     /// Its [metrics](crate::SaveOptions::metric).
     pub metrics: BTreeMap<String, f64>,
-    /// The finite values that were [recorded](rekindle_state::Metrics) at its step: up to 64, with
-    /// those that the run's rules need first.
+    /// The finite values that were [recorded](rekindle_state::Metrics) at its step.
     pub recorded: BTreeMap<String, f64>,
+    /// The rules that it was saved under. With none, only a prune or a drop removes it.
+    pub rules: Vec<Keep>,
     /// Whether it is kept whatever the rules say.
     pub pinned: bool,
     /// Whether a fallback, rollback or repair found it damaged.
     pub damaged: bool,
-    /// Whether a rollback has left it behind, so that the head does not descend from it. No
-    /// [rule](crate::Keep) keeps such a checkpoint.
+    /// Whether the head does not descend from it, as after a rollback or an import that replaced its
+    /// run. [`Keep`] says for how long such a checkpoint stays.
     pub abandoned: bool,
 }
 
@@ -58,14 +65,35 @@ impl CheckpointInfo {
             created: entry.created,
             size: entry.size,
             metrics: entry.metrics.clone(),
-            recorded: entry.recorded.clone(),
+            recorded: entry.with_late_values(&entry.recorded),
+            rules: entry.rules.iter().map(Keep::from_rule).collect(),
             pinned: entry.pinned,
             damaged: entry.damaged,
             abandoned: false,
         }
     }
 
-    pub(crate) fn placed(entry: &Entry, lineage: &Lineage) -> Self {
-        Self { abandoned: !lineage.contains(entry), ..Self::new(entry) }
+    /// Likewise, with the recorded values that the log leaves out.
+    pub(crate) fn with_manifest(entry: &Entry, manifest: &Manifest) -> Self {
+        Self { recorded: entry.with_late_values(&manifest.recorded), ..Self::new(entry) }
+    }
+
+    /// Describes each entry. Only for one with many recorded values does it read the manifest.
+    pub(crate) fn of_all(
+        storage: &Storage,
+        entries: &[Arc<Entry>],
+        lineage: &Lineage,
+    ) -> Result<Vec<Self>> {
+        let describe = |entry: &Arc<Entry>, _: &mut _| {
+            let manifest = entry.has_more_recorded.then(|| committed_manifest(storage, entry));
+            let info = match manifest {
+                Some(Ok(manifest)) => Self::with_manifest(entry, &manifest),
+                // A listing must work on a damaged store, and beside a trainer.
+                _ => Self::new(entry),
+            };
+            Ok(Self { abandoned: !lineage.contains(entry), ..info })
+        };
+        let must_read = entries.iter().any(|entry| entry.has_more_recorded);
+        threads::map(if must_read { storage.profile().readers } else { 1 }, entries, describe)
     }
 }

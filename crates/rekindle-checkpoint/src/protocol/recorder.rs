@@ -1,6 +1,10 @@
 //! Follows where a run stands: the checkpoint that it goes on from, and what it has recorded since.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+};
 
 use rekindle_state::raw::{Delta, Restore, Unsaved};
 
@@ -10,13 +14,13 @@ use crate::{
     protocol::{
         expiry::committed_manifest,
         log::{History, Lineage, ancestry_among},
-        segment_writer,
+        segment_writer, segments,
     },
     storage::Storage,
 };
 
-/// Metrics stand in the log, so their number is bounded.
-pub const MAX_METRICS: usize = 64;
+/// How many of the values at its step a manifest repeats. The history has them all.
+const MAX_RECORDED: usize = 4096;
 
 #[derive(Default)]
 pub struct Recorder {
@@ -45,7 +49,7 @@ impl Recorder {
     pub fn inherit(&mut self, entry: &Arc<Entry>, manifest: Option<&Manifest>) {
         self.parent = Some(Parent::new(entry, manifest, false));
         self.went_back_to = None;
-        self.unsaved = Delta::default();
+        self.unsaved = segments::late_values(entry);
     }
 
     /// Goes on from a commit of this writer's.
@@ -64,11 +68,21 @@ impl Recorder {
     }
 
     /// Takes in what has been added. After a restore, that may mean another parent.
-    pub fn catch_up(&mut self, storage: &Storage, history: &History) -> Result<()> {
+    ///
+    /// `on_new_parent` is told of that first. If it fails, nothing has changed.
+    pub fn catch_up(
+        &mut self,
+        storage: &Storage,
+        history: &History,
+        on_new_parent: impl FnOnce(&Entry) -> Result<()>,
+    ) -> Result<()> {
         let restored = match &self.incoming.restore {
             Some(restore) => self.new_parent(storage, history, restore)?,
             None => None,
         };
+        if let Some((entry, _)) = &restored {
+            on_new_parent(entry)?;
+        }
         let Unsaved { earlier, restore, later } = mem::take(&mut self.incoming);
         if let Some((entry, manifest)) = restored {
             self.inherit(&entry, Some(&manifest));
@@ -83,6 +97,17 @@ impl Recorder {
         }
         self.unsaved.append(&later);
         Ok(())
+    }
+
+    pub fn unsaved(&self) -> &Delta {
+        &self.unsaved
+    }
+
+    /// Takes note that the log now holds late values of the parent's.
+    pub fn follow_late_values(&mut self, entry: &Arc<Entry>) {
+        if let Some(parent) = self.parent.as_mut().filter(|parent| parent.entry.id == entry.id) {
+            parent.recorded = entry.with_late_values(&parent.recorded);
+        }
     }
 
     /// Call it once all that was taken in is known to be committed.
@@ -105,7 +130,7 @@ impl Recorder {
     }
 
     /// The finite values at `step`. If there are too many, the `wanted` ones go first.
-    pub fn values_at(&self, step: u64, wanted: &[&str]) -> BTreeMap<String, f64> {
+    pub fn values_at(&self, step: u64, wanted: &BTreeSet<String>) -> BTreeMap<String, f64> {
         let mut values = match &self.parent {
             Some(parent) if parent.entry.id.step == step && self.unsaved.rewound_to.is_none() => {
                 parent.recorded.clone()
@@ -119,8 +144,8 @@ impl Recorder {
             }
         }
         let mut finite = Vec::from_iter(values.into_iter().filter(|(_, value)| value.is_finite()));
-        finite.sort_by_key(|(name, _)| !wanted.contains(&name.as_str()));
-        finite.into_iter().take(MAX_METRICS).collect()
+        finite.sort_by_key(|(name, _)| !wanted.contains(name));
+        finite.into_iter().take(MAX_RECORDED).collect()
     }
 
     /// What the attempt `id` descends from. With no parent, it is the root of a new run.
@@ -191,7 +216,8 @@ impl Parent {
         Self {
             entry: entry.clone(),
             segments: manifest.map(|manifest| manifest.history.clone()).unwrap_or_default(),
-            recorded: manifest.map(|manifest| manifest.recorded.clone()).unwrap_or_default(),
+            recorded: entry
+                .with_late_values(manifest.map_or(&entry.recorded, |manifest| &manifest.recorded)),
             is_verified,
         }
     }

@@ -43,7 +43,18 @@ pub fn history_of(storage: &Storage, entry: &Entry) -> Result<MetricHistory> {
 
 /// The history of a checkpoint whose manifest lists `segments`.
 pub fn read_of(storage: &Storage, entry: &Entry, segments: &[Segment]) -> Result<Readable> {
-    read(storage, entry.id, segments)
+    let mut readable = read(storage, entry.id, segments)?;
+    readable.history.append(&late_values(entry));
+    Ok(readable)
+}
+
+/// What was recorded at a checkpoint's step after its commit. Only the log holds that.
+pub fn late_values(entry: &Entry) -> Delta {
+    let mut late = Delta::default();
+    for (name, value) in entry.late_values() {
+        late.added.insert(entry.id.step, name, value);
+    }
+    late
 }
 
 /// Reads segments that the checkpoint `owner` lists. It fails only if the store cannot be reached,

@@ -1,11 +1,6 @@
 //! The one party that may commit to a store, for as long as no other takes over.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io::Write,
-    mem,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, io::Write, mem, sync::Arc};
 
 use rekindle_runtime::warn;
 
@@ -13,14 +8,15 @@ use crate::{
     Error, ErrorKind, Result,
     base::nonce::nonce,
     format::{
-        Ancestry, CHECKPOINTS, Entry, Id, Kind, Manifest, Segment,
+        Ancestry, CHECKPOINTS, Entry, Id, Kind, Manifest, Record, Rule, Segment,
         sealed::{self, Sealed},
     },
     protocol::{
         expiry::committed_manifest,
         log::{Anchor, History, Lineage, Log, fenced},
         recorder::Recorder,
-        retention::Retention,
+        retention::{Retention, Standing, metrics_of},
+        segments,
         sweep::Sweeper,
     },
     storage::Storage,
@@ -43,8 +39,9 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// `log` ends with the caller's claim.
-    pub fn new(log: Log, retention: Retention) -> Self {
+    /// `log` ends with the caller's claim, which has the rules to save under.
+    pub fn new(log: Log) -> Self {
+        let retention = Retention::new(log.history().last.rules.clone());
         Self {
             recorder: Recorder::default(),
             sweeper: Sweeper::new(log.storage()),
@@ -113,13 +110,37 @@ impl Writer {
             }
             Err(error) => return Err(error),
         };
-        self.recorder.inherit(&head, manifest.as_ref());
+        self.go_on_from(&head, manifest.as_ref())
+    }
+
+    /// Continues the run of a retained checkpoint, and reads the values that the rules go by.
+    pub fn go_on_from(&mut self, entry: &Arc<Entry>, manifest: Option<&Manifest>) -> Result<()> {
+        let history = self.log.history();
+        // The last writer may have added late values since the caller read the entry.
+        let entry = history.find(entry.id).unwrap_or(entry);
+        self.retention.read_scores(self.log.storage(), entry, &history.retained)?;
+        self.recorder.inherit(entry, manifest);
         Ok(())
+    }
+
+    pub fn rules(&self) -> &[Rule] {
+        self.retention.rules()
+    }
+
+    /// The best values that the rules hold checkpoints of.
+    pub fn standings(&self) -> Vec<Standing> {
+        self.retention.standings(&self.history().retained)
     }
 
     /// Has the recorder take in what it was given, which may take a read.
     pub fn catch_up_with_metrics(&mut self) -> Result<()> {
-        self.recorder.catch_up(self.log.storage(), self.log.history())
+        let storage = self.log.storage();
+        let history = self.log.history();
+        self.recorder.catch_up(storage, history, |parent| {
+            self.retention.read_scores(storage, parent, &history.retained)
+        })?;
+        self.retention.scores.apply(self.recorder.unsaved());
+        Ok(())
     }
 
     /// What the attempt `id` descends from.
@@ -147,7 +168,7 @@ impl Writer {
 
     /// The values recorded at `step`, for rules and picks to go by.
     pub fn recorded_at(&self, step: u64) -> BTreeMap<String, f64> {
-        self.recorder.values_at(step, &self.retention.metrics())
+        self.recorder.values_at(step, &metrics_of(self.rules()))
     }
 
     /// Writes an attempt's manifest, and makes all its files durable.
@@ -174,26 +195,43 @@ impl Writer {
             return Ok(());
         }
         let lineage = Lineage::without_reading(entry);
-        let components = BTreeSet::from_iter(manifest.shared_components());
-        let protected = self.retention.protect_missing(&components);
+        let listed = Arc::new(entry.abridged());
 
         let storage = self.storage().clone();
         self.in_doubt = Some((entry.clone(), manifest.clone()));
         self.log.append(|history| {
             require_no_other_writer(&storage, self.epoch, self.last_committed_attempt, history)?;
             let mut record = history.draft(Kind::Commit);
-            if self.retention.has_rules() {
+            if !self.retention.rules().is_empty() {
                 let mut retained = history.retained.clone();
-                retained.push(entry.clone());
+                retained.push(listed.clone());
                 record.drop = self.retention.select_drops(&retained, &lineage);
-                record.drop.retain(|id| !protected.contains(id));
             }
             record.experiment.clone_from(&manifest.experiment);
             record.attempt = entry.id.attempt;
-            record.head = Some(entry.clone());
+            record.head = Some(listed.clone());
             Ok(record)
         })?;
         self.record_commit();
+        Ok(())
+    }
+
+    /// Adds to the head the values that were recorded at its step after its commit.
+    pub fn commit_late_values(&mut self, head: Id, values: &BTreeMap<String, f64>) -> Result<()> {
+        let storage = self.storage().clone();
+        self.log.append_if(|history| {
+            require_no_other_writer(&storage, self.epoch, self.last_committed_attempt, history)?;
+            let Some(mut entry) = history.head().filter(|entry| entry.id == head).cloned() else {
+                return Ok(None);
+            };
+            let bits = values.iter().map(|(name, value)| (name.clone(), value.to_bits()));
+            Arc::make_mut(&mut entry).late.extend(bits);
+            Ok(Some(Record { head: Some(entry), ..history.draft(Kind::Metrics) }))
+        })?;
+        if let Some(entry) = self.log.history().find(head) {
+            self.recorder.follow_late_values(entry);
+            self.retention.scores.apply(&segments::late_values(entry));
+        }
         Ok(())
     }
 
@@ -254,9 +292,6 @@ impl Writer {
         self.last_committed_attempt = entry.id.attempt;
         self.sweeper.remember(&manifest);
         self.recorder.follow(&entry, &manifest);
-        for component in manifest.shared_components() {
-            self.retention.expect(component, Some(entry.id));
-        }
         tracing::info!("committed {} to {}", entry.id, self.storage());
         self.commits.push(entry);
     }

@@ -53,6 +53,19 @@ impl Background {
         }
     }
 
+    /// A function that has late values committed at once, on a thread of its own. It waits there for
+    /// any save in flight.
+    pub fn late_value_writer(&self) -> impl Fn() + Send + Sync + use<> {
+        let saver = Arc::downgrade(&self.saver);
+        move || {
+            let Some(saver) = saver.upgrade() else { return };
+            drop(Task::spawn(move || {
+                saver.lock().commit_late_values();
+                Ok(())
+            }));
+        }
+    }
+
     pub fn outage(&self) -> &Outage {
         &self.outage
     }

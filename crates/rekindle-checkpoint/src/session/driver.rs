@@ -3,19 +3,22 @@
 
 use std::{
     panic::{self, AssertUnwindSafe},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use futures::channel::oneshot;
 use rekindle_device::Limits;
 use rekindle_runtime::warn;
-use rekindle_state::{MetricHistory, Stateful};
+use rekindle_state::{Change, MetricHistory, Stateful, raw::Listener};
 use serde::{Deserialize, Serialize};
 
 use super::{
     Config,
     background::{Background, Outcome},
+    best::BestValues,
     due::Due,
+    late::LateValues,
     peers::{Peers, rank_lost, require_alike},
     resume::{self, Resumed, Start},
     saver::{OnCommit, Saver, Ticket},
@@ -53,6 +56,9 @@ pub struct Driver<P: Peers> {
     snapshot_limits: Limits,
     /// The step that the run began at, if its state has one.
     first_step: Option<u64>,
+    /// Those that the run was resumed with.
+    components: Vec<String>,
+    late: Arc<LateValues>,
     background: Background,
 }
 
@@ -80,11 +86,17 @@ impl<P: Peers> Driver<P> {
         on_commit: Vec<OnCommit>,
         state: &mut (impl Stateful + ?Sized),
     ) -> Result<Self> {
-        let Start { claim, restored, feed, step } = resume::run(&mut peers, &config, state).await?;
-        let due = Due::new(config.triggers.clone(), state.current_step()?);
+        let Start { leader, restored, feed, components, step } =
+            resume::run(&mut peers, &config, state).await?;
+        let best = leader.as_ref().map(|leader| leader.best.clone()).unwrap_or_default();
+        let late = leader.as_ref().map(|leader| leader.late.clone()).unwrap_or_default();
+        let due = Due::new(config.triggers.clone(), Arc::clone(&best), state.current_step()?);
         let storage = config.storage.clone();
         let snapshot_limits = config.snapshot_limits;
-        let saver = Saver::new(config, on_commit, &peers, claim, restored.as_ref(), feed);
+        let saver = Saver::new(config, on_commit, &peers, leader, restored.as_ref(), feed);
+        let background = Background::new(saver);
+        let listener = metric_listener(best, Arc::clone(&late), background.late_value_writer());
+        background.saver().listen_to_metrics(listener);
         Ok(Self {
             peers,
             storage,
@@ -94,7 +106,9 @@ impl<P: Peers> Driver<P> {
             stop_requested: None,
             snapshot_limits,
             first_step: step,
-            background: Background::new(saver),
+            components,
+            late,
+            background,
         })
     }
 
@@ -104,7 +118,9 @@ impl<P: Peers> Driver<P> {
 
     /// Whether a save is due as far as this rank can tell. It neither waits nor asks.
     pub fn is_due_here(&self, state: &(impl Stateful + ?Sized)) -> Result<bool> {
-        Ok(self.due.at(state.current_step()?) && !self.is_in_outage())
+        let step = state.current_step()?;
+        self.late.hear_loop(step);
+        Ok(self.due.at(step) && !self.is_in_outage())
     }
 
     /// Whether a save is due on any rank. It also reports an earlier save's failure.
@@ -164,8 +180,12 @@ impl<P: Peers> Driver<P> {
         let capture =
             earlier.and_then(|_| options.validate()).and_then(|()| self.capture(state, source));
         let (ticket, capture) = self.agree_on_save(capture, options)?;
-        self.due.record_start(capture.step);
-        self.background.saver().collect_metrics(&capture);
+        self.due.record_start(capture.step, &options.metrics);
+        let mut saver = self.background.saver();
+        saver.collect_metrics(&capture);
+        // A caller that waits for the save releases the commit at once.
+        self.late.open(capture.step, saver.has_metrics());
+        drop(saver);
 
         let options = options.clone();
         // Nothing is sent: dropping `until_locked` is the signal.
@@ -247,16 +267,28 @@ impl<P: Peers> Driver<P> {
 
     /// Lists the state for a save. The tensors reach the host later, on the saving thread.
     fn capture(&self, state: &(impl Stateful + ?Sized), source: ReadFrom) -> Result<Capture> {
-        let lender = self.background.lender();
-        if source == ReadFrom::Live {
-            return Ok(Capture::of(state)?.lent_by(lender));
+        let capture = match source {
+            ReadFrom::Live => Capture::of(state)?.lent_by(self.background.lender()),
+            ReadFrom::Snapshot => self.capture_for_snapshot(state)?,
+        };
+        let mut missing = self.components.clone();
+        missing.retain(|name| !capture.components.contains_key(name));
+        if !missing.is_empty() {
+            return Err(Error::invalid(format_args!(
+                "nothing was saved: the state lacks {missing:?}, which the run was resumed with, so \
+                 this program could not resume from it; give every save the same state as `resume`"
+            )));
         }
+        Ok(capture)
+    }
+
+    fn capture_for_snapshot(&self, state: &(impl Stateful + ?Sized)) -> Result<Capture> {
         let mut limits = self.snapshot_limits;
         // Until this process has taken a step, nothing tells how much of a GPU one needs.
         if self.first_step == Some(state.current_step()?) {
             limits.on_gpu = 0;
         }
-        Capture::for_snapshot(state, limits, lender)
+        Capture::for_snapshot(state, limits, self.background.lender())
     }
 
     /// Gets rank 0's ticket, once it is clear that all ranks are ready to save the same step.
@@ -286,6 +318,7 @@ impl<P: Peers> Driver<P> {
         if !self.background.outage().is_tolerated() {
             return self.wait_alone().await;
         }
+        self.late.release();
         let mut joined = self.background.try_join();
         loop {
             let status = joined.and_then(|()| self.status());
@@ -296,6 +329,7 @@ impl<P: Peers> Driver<P> {
             }
             self.note_outage(statuses.iter());
             if !statuses.iter().any(|status| status.is_busy) {
+                self.background.saver().commit_late_values();
                 return Ok(self.background.take_outcome());
             }
             joined = self.tick().await;
@@ -312,12 +346,15 @@ impl<P: Peers> Driver<P> {
     }
 
     async fn join_or_give_up(&mut self) -> Result<()> {
-        if !self.background.outage().is_tolerated() {
-            return self.background.join().await;
+        self.late.release();
+        if self.background.outage().is_tolerated() {
+            while self.status()?.is_busy {
+                self.background.join_within(TICK).await?;
+            }
+        } else {
+            self.background.join().await?;
         }
-        while self.status()?.is_busy {
-            self.background.join_within(TICK).await?;
-        }
+        self.background.saver().commit_late_values();
         Ok(())
     }
 
@@ -334,6 +371,7 @@ impl<P: Peers> Driver<P> {
     fn vote(&mut self, state: &(impl Stateful + ?Sized)) -> Result<Vote> {
         let status = self.status()?;
         let step = state.current_step()?;
+        self.late.hear_loop(step);
         Ok(Vote { step, is_due: self.due.at(step), status })
     }
 
@@ -381,8 +419,30 @@ impl<P: Peers> Driver<P> {
     }
 }
 
+/// What hears each value as the loop records it.
+fn metric_listener(
+    best: Arc<BestValues>,
+    late: Arc<LateValues>,
+    write_late_values: impl Fn() + Send + Sync + 'static,
+) -> Listener {
+    Arc::new(move |change| match change {
+        Change::Value { step, name, value } => {
+            best.hear_value(step, name, value);
+            if late.hear_value(step, name, value) {
+                write_late_values();
+            }
+        }
+        Change::Rewind { .. } => {
+            best.hear_restore();
+            late.close();
+        }
+        _ => {}
+    })
+}
+
 impl<P: Peers> Drop for Driver<P> {
     fn drop(&mut self) {
+        self.late.close();
         let outage = self.background.outage();
         // The other ranks may never come to this point.
         if self.peers.rank().world_size() > 1 {

@@ -1,11 +1,17 @@
 //! When a save is due.
 
 use std::{
-    sync::atomic::{AtomicU64, Ordering},
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use rekindle_runtime::StopSignal;
+
+use super::best::BestValues;
 
 #[derive(Clone, Debug, Default)]
 pub struct Triggers {
@@ -17,6 +23,7 @@ pub struct Triggers {
 #[derive(Debug)]
 pub struct Due {
     triggers: Triggers,
+    best: Arc<BestValues>,
     /// `None` after a failure, which leaves a save owed.
     last_save: Option<LastSave>,
 }
@@ -31,10 +38,10 @@ struct LastSave {
 
 impl Due {
     /// Counts from `step`, and from now.
-    pub fn new(triggers: Triggers, step: u64) -> Self {
+    pub fn new(triggers: Triggers, best: Arc<BestValues>, step: u64) -> Self {
         let last_save =
             LastSave { step: step.into(), began: Instant::now(), was_after_stop: false };
-        Self { triggers, last_save: Some(last_save) }
+        Self { triggers, best, last_save: Some(last_save) }
     }
 
     pub fn at(&self, step: u64) -> bool {
@@ -47,14 +54,17 @@ impl Due {
         let by_steps = self.triggers.steps.is_some_and(|steps| step / steps > last_step / steps);
         let by_time = self.triggers.interval.is_some_and(|time| last.began.elapsed() >= time);
         let by_stop = self.is_stop_requested() && !last.was_after_stop;
-        by_steps || by_time || by_stop
+        let by_value = self.best.is_due(step);
+        by_steps || by_time || by_stop || by_value
     }
 
     pub fn is_stop_requested(&self) -> bool {
         self.triggers.stop.as_ref().is_some_and(StopSignal::requested)
     }
 
-    pub fn record_start(&mut self, step: u64) {
+    /// `given` are the metrics that the save was given.
+    pub fn record_start(&mut self, step: u64, given: &BTreeMap<String, f64>) {
+        self.best.record_save(step, given);
         let was_after_stop = self.is_stop_requested();
         self.last_save =
             Some(LastSave { step: step.into(), began: Instant::now(), was_after_stop });

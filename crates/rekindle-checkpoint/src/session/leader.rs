@@ -4,10 +4,12 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
-use rekindle_runtime::{CANDLE_VERSION, warn};
+use rekindle_runtime::{CANDLE_VERSION, StopSignal, warn};
 use rekindle_state::{Event, raw::Delta};
 
 use super::{
+    best::BestValues,
+    late::LateValues,
     outage::Outage,
     resume::{Claim, Restored},
     saver::Ticket,
@@ -16,7 +18,7 @@ use crate::{
     Error, ErrorKind, Result,
     base::{error::Failure, threads},
     format::{
-        Ancestry, Entry, Id, Manifest, Segment,
+        Ancestry, Entry, Id, Manifest, Rule, Segment,
         manifest::{CHUNK_SIZE, Change, Curriculum, Origin},
         sealed::Document,
     },
@@ -24,7 +26,6 @@ use crate::{
     protocol::{
         log::Log,
         mailbox::{self, Mailbox},
-        retention::{Keep, Retention},
         writer::Writer,
     },
     session::SaveOptions,
@@ -51,36 +52,43 @@ pub struct RunInfo {
 pub struct Leader {
     pub writer: Writer,
     pub run: RunInfo,
+    pub best: Arc<BestValues>,
+    pub late: Arc<LateValues>,
 }
 
 impl Leader {
     /// `log` ends with the caller's claim.
-    pub fn new(log: Log, retention: Retention) -> Self {
+    pub fn new(log: Log) -> Self {
         let run = RunInfo {
             experiment: log.history().last.experiment.clone(),
             run_id: rekindle_runtime::generate_run_id(),
             candle_version: CANDLE_VERSION.into(),
             ..RunInfo::default()
         };
-        Self { writer: Writer::new(log, retention), run }
+        Self { writer: Writer::new(log), run, best: Arc::default(), late: Arc::default() }
     }
 
-    pub(super) fn resuming(claim: Claim, keep: Vec<Keep>, restored: Option<&Restored>) -> Self {
-        let head = restored.map(|restored| &restored.stored.manifest);
-        let mut retention = Retention::new(keep);
-        for component in &claim.components {
-            let holder = head.filter(|head| head.components.contains_key(component));
-            retention.expect(component, holder.map(|head| head.id));
-        }
-        let mut leader = Self::new(claim.log, retention);
+    /// For a run that has just resumed. It reads the history of metrics, if a rule goes by that.
+    pub(super) fn resuming(
+        claim: Claim,
+        restored: Option<&Restored>,
+        stop: Option<StopSignal>,
+    ) -> Result<Self> {
+        let mut leader = Self::new(claim.log);
+        let mut records_late = false;
         if let Some(restored) = restored {
-            leader.go_on_from(restored, claim.step);
+            leader.go_on_from(restored, claim.step)?;
+            records_late =
+                restored.stored.manifest.records_late || !restored.stored.entry.late.is_empty();
         }
-        leader
+        let saved_step = restored.and(claim.step);
+        leader.best = Arc::new(BestValues::new(leader.writer.standings(), saved_step));
+        leader.late = Arc::new(LateValues::new(records_late, stop));
+        Ok(leader)
     }
 
     /// Takes up a checkpoint's history, and adds what the resume has changed. `step` is the state's.
-    fn go_on_from(&mut self, restored: &Restored, step: Option<u64>) {
+    fn go_on_from(&mut self, restored: &Restored, step: Option<u64>) -> Result<()> {
         let manifest = &restored.stored.manifest;
         let step = step.unwrap_or(manifest.step);
         let mut changes = Delta::default();
@@ -98,8 +106,9 @@ impl Leader {
             changes.added.insert_event(Event::new(step, &change.name, text));
             self.run.changed.push(change);
         }
-        self.writer.recorder.inherit(&restored.stored.entry, Some(manifest));
+        self.writer.go_on_from(&restored.stored.entry, Some(manifest))?;
         self.writer.recorder.add_delta(changes);
+        Ok(())
     }
 
     pub(super) fn issue_ticket(&mut self, step: u64, options: &SaveOptions) -> Ticket {
@@ -123,6 +132,16 @@ impl Leader {
         outcome
     }
 
+    /// Commits the values that were recorded at the head's step after its save had taken the last.
+    pub(super) fn commit_late_values(&mut self) {
+        let Some(head) = self.writer.certain_head() else { return };
+        let values = self.late.take(head.step);
+        // After a failure, the next save has them.
+        if !values.is_empty() && self.writer.commit_late_values(head, &values).is_ok() {
+            self.best.set_standings(self.writer.standings());
+        }
+    }
+
     pub(super) fn clear_mailboxes(&self) {
         let epoch = self.writer.history().last.epoch;
         if let Err(error) = mailbox::clear(self.writer.storage(), |id| id.epoch <= epoch) {
@@ -143,18 +162,38 @@ impl Leader {
         };
         let contents = merge(parts)?;
         outage.retry(|| self.writer.catch_up_with_metrics())?;
+        self.wait_for_late_values(mailbox, options);
+        outage.retry(|| self.writer.catch_up_with_metrics())?;
         let ancestry = outage.retry(|| self.writer.ancestry(mailbox.id))?;
         let written = outage.retry(|| self.writer.write_history(mailbox.id))?;
         let has_all_metrics = written.is_some();
         let history = written.unwrap_or_else(|| self.writer.recorder.saved_segments());
         let manifest = Arc::new(self.manifest(mailbox.id, contents, ancestry, history, options));
         let entry = outage.retry(|| self.writer.write_manifest(&manifest))?;
-        let entry = Arc::new(Entry { pinned: options.pin, ..entry });
+        let entry = Arc::new(entry);
         outage.retry(|| self.writer.commit(&entry, &manifest))?;
         if has_all_metrics {
             self.writer.recorder.mark_saved();
         }
+        self.best.set_standings(self.writer.standings());
         Ok(entry)
+    }
+
+    /// Holds the commit until the loop moves on, and adds what it has recorded at this step meanwhile.
+    fn wait_for_late_values(&mut self, mailbox: &Mailbox, options: &SaveOptions) {
+        let step = mailbox.id.step;
+        let recorded = self.writer.recorded_at(step);
+        let mut ruled = self.writer.rules().iter().filter_map(Rule::metric);
+        let is_value_expected = ruled
+            .any(|metric| !recorded.contains_key(metric) && !options.metrics.contains_key(metric));
+        // The other ranks wait for the verdict only so long.
+        self.late.hold(is_value_expected, mailbox.timeout / 2);
+
+        let mut late = Delta::default();
+        for (name, value) in self.late.take(step) {
+            late.added.insert(step, &name, value);
+        }
+        self.writer.recorder.add_delta(late);
     }
 
     /// Waits for every rank's receipt, also after a failure: the attempt is then deleted, and
@@ -232,6 +271,9 @@ impl Leader {
             label: options.label.clone(),
             metrics: options.metrics.clone(),
             recorded: self.writer.recorded_at(id.step),
+            records_late: self.late.have_occurred(),
+            rules: self.writer.rules().to_vec(),
+            pinned: options.pin,
             curriculum: self.run.curriculum,
             changed: if is_first_commit { self.run.changed.clone() } else { Vec::new() },
             origin: self.run.origin.clone(),

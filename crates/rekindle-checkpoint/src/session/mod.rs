@@ -4,9 +4,11 @@
 //! through the user's transport. Each save runs on a [`background`] thread, in a [`Saver`].
 
 mod background;
+mod best;
 mod driver;
 mod due;
 mod follower;
+mod late;
 mod leader;
 mod outage;
 mod peers;

@@ -18,7 +18,7 @@ use rekindle_state::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Config,
+    Config, Leader,
     peers::{Peers, require_alike},
 };
 use crate::{
@@ -34,6 +34,7 @@ use crate::{
         claim::{Claimant, Offer, other_experiment},
         info::CheckpointInfo,
         log::{Anchor, Log},
+        retention::Keep,
     },
     storage::Storage,
 };
@@ -54,10 +55,12 @@ pub struct Resumed {
 /// How a run starts on one rank.
 pub struct Start {
     /// Only rank 0 has one.
-    pub claim: Option<Claim>,
+    pub leader: Option<Leader>,
     /// `None` on a fresh start.
     pub restored: Option<Restored>,
     pub feed: Feed,
+    /// Those of the state that was resumed, which every save has to have too.
+    pub components: Vec<String>,
     /// The step that the state is at now, if it has one.
     pub step: Option<u64>,
 }
@@ -66,12 +69,11 @@ pub struct Start {
 pub struct Claim {
     /// It ends with the claim, or with the rollback past damaged checkpoints that followed it.
     pub log: Log,
-    /// Those of the state that was resumed, which every save should have too.
-    pub components: Vec<String>,
     /// The step that the state is at now, if it has one.
     pub step: Option<u64>,
 }
 
+#[derive(Clone)]
 pub struct Restored {
     /// With only what this rank sees.
     pub stored: Stored,
@@ -94,7 +96,10 @@ pub async fn run(
         let storage = config.storage.clone();
         let experiment = Some(config.experiment.clone());
         let may_fall_back = config.may_fall_back;
-        let open = Task::spawn(move || Claimant::new(&storage, experiment, may_fall_back));
+        let rules = Keep::to_rules(&config.keep)?;
+        let open = Task::spawn(move || {
+            Ok(Claimant::new(&storage, experiment)?.for_run(rules, may_fall_back))
+        });
         claimant = open.await.map(Some);
     }
     let claimant = peers.all_succeed("open", claimant)?;
@@ -115,7 +120,15 @@ pub async fn run(
 
     let components = live.components.keys().cloned().collect();
     let step = live.step.and(Some(state.current_step()?));
-    let claim = resume.claimant.map(|claimant| Claim { log: claimant.log, components, step });
+    let mut leader = Ok(None);
+    if let Some(claimant) = resume.claimant {
+        let claim = Claim { log: claimant.log, step };
+        let restored = restored.clone();
+        let stop = config.triggers.stop.clone();
+        let start = Task::spawn(move || Leader::resuming(claim, restored.as_ref(), stop));
+        leader = start.await.map(Some);
+    }
+    let leader = peers.all_succeed("start", leader)?;
 
     let mut feed = Feed::default();
     feed.follow(&live.metrics);
@@ -123,7 +136,7 @@ pub async fn run(
         // The checkpoint's history replaces whatever the state had recorded.
         feed.take();
     }
-    Ok(Start { claim, restored, feed, step })
+    Ok(Start { leader, restored, feed, components, step })
 }
 
 fn agree_on_setup(
@@ -144,9 +157,7 @@ fn agree_on_setup(
 
 fn validate(config: &Config, state: &(impl Stateful + ?Sized)) -> Result<Live> {
     check_name("the experiment's name", &config.experiment)?;
-    for rule in &config.keep {
-        rule.validate()?;
-    }
+    Keep::to_rules(&config.keep)?;
     if config.triggers.steps == Some(0) {
         return Err(Error::invalid("cannot save every 0 steps; give 1 or more"));
     }
@@ -203,7 +214,8 @@ impl<P: Peers> Resume<'_, P> {
         for (entry, failure) in offer.skipped {
             skipped.push((CheckpointInfo::new(&entry), failure.into()));
         }
-        let resumed = Resumed { checkpoint: CheckpointInfo::new(&stored.entry), report, skipped };
+        let checkpoint = CheckpointInfo::with_manifest(&stored.entry, &stored.manifest);
+        let resumed = Resumed { checkpoint, report, skipped };
         Ok(Some(Restored { stored, resumed }))
     }
 

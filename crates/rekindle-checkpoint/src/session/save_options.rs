@@ -2,7 +2,10 @@ use std::collections::BTreeMap;
 
 use rekindle_runtime::warn;
 
-use crate::{Error, Result, base::name::check_name, protocol::recorder::MAX_METRICS};
+use crate::{Error, Result, base::name::check_name};
+
+/// They stand in the log, so their number is bounded.
+const MAX_METRICS: usize = 64;
 
 /// What is particular to one save.
 ///
@@ -41,7 +44,8 @@ impl SaveOptions {
     /// Attaches a figure, such as the validation loss, for listings and for [`Keep`](crate::Keep)
     /// rules. One that is not finite is left out, and so is never among the best.
     ///
-    /// It goes with this checkpoint. For a curve, [record](rekindle_state::Metrics) it instead.
+    /// It goes with this checkpoint, and is ranked together with the [recorded](rekindle_state::Metrics)
+    /// values of the same name. For a curve, record it instead.
     pub fn metric(mut self, name: impl Into<String>, value: impl Into<f64>) -> Self {
         let name = name.into();
         let value = value.into();

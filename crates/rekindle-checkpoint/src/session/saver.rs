@@ -9,7 +9,7 @@ use std::{
 
 use rekindle_device::Snapshot;
 use rekindle_runtime::{Rank, warn};
-use rekindle_state::raw::Feed;
+use rekindle_state::raw::{Feed, Listener};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
     leader::Leader,
     outage::{Outage, Tolerance},
     peers::Peers,
-    resume::{Claim, Restored},
+    resume::Restored,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -65,16 +65,15 @@ pub struct Saver {
 }
 
 impl Saver {
-    /// For a run that has just resumed. Only rank 0 has a claim.
+    /// For a run that has just resumed. Only rank 0 has a leader.
     pub fn new(
         config: Config,
         on_commit: Vec<OnCommit>,
         peers: &impl Peers,
-        claim: Option<Claim>,
+        leader: Option<Leader>,
         restored: Option<&Restored>,
         feed: Feed,
     ) -> Self {
-        let leader = claim.map(|claim| Leader::resuming(claim, config.keep, restored));
         // Tensors that were not read have not been verified.
         let verified = restored.filter(|restored| restored.resumed.report.unused.is_empty());
         Self {
@@ -141,6 +140,22 @@ impl Saver {
         let recorded = self.feed.take();
         if let Some(leader) = &mut self.leader {
             leader.writer.recorder.add(recorded);
+        }
+    }
+
+    /// Whether the state records metrics.
+    pub fn has_metrics(&self) -> bool {
+        !self.feed.is_empty()
+    }
+
+    pub fn listen_to_metrics(&self, listener: Listener) {
+        self.feed.listen(listener);
+    }
+
+    /// Does nothing on any rank but the first, or if no value has come since the last commit.
+    pub fn commit_late_values(&mut self) {
+        if let Some(leader) = &mut self.leader {
+            leader.commit_late_values();
         }
     }
 

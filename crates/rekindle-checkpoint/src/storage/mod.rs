@@ -211,7 +211,7 @@ impl Storage {
             // A lower `keep_last` would not help: nothing is dropped until a save has succeeded.
             Io::StorageFull | Io::QuotaExceeded => {
                 "the disk is full: make room for one more checkpoint, by deleting other files or \
-                 with `rekindle prune STORE --keep-last 1`, which itself needs a few kilobytes"
+                 with `rekindle prune STORE --keep-last 1`, which spares the best by the run's rules"
             }
             Io::PermissionDenied | Io::ReadOnlyFilesystem => {
                 "check the credentials and permissions"

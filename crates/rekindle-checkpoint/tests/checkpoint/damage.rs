@@ -117,10 +117,11 @@ fn a_predecessors_checkpoint_is_not_a_fresh_start() -> Result<()> {
 }
 
 #[test]
-fn nothing_is_swept_while_a_retained_manifest_is_unreadable() -> Result<()> {
+fn nothing_older_is_swept_while_a_retained_manifest_is_unreadable() -> Result<()> {
     let directory = tempdir()?;
     let store = Store::open(&directory)?;
-    let saved = save_steps(&store, [1, 2, 3]);
+    let mut first_run = start(writer(&store).keep_last(3));
+    let saved = [1, 2, 3].map(|step| first_run.save(&Model::at(step)).unwrap());
     fs::write(directory.path().join(format!("checkpoints/{}/manifest.json", saved[1].id)), "")?;
     let mut run = start(writer(&store).keep_last(3));
     let is_there =

@@ -53,7 +53,7 @@ fn assert_recovers(client: &Flaky, run: &mut Run) {
 fn killed_at_any_call_the_last_commit_loads_and_the_next_run_clears_up() {
     for_each_call(|first, fault| {
         let client = Flaky::default();
-        save_steps(&client.store(), [1]);
+        start(writer(&client.store()).keep_last(1)).save(&Model::at(1)).unwrap();
         let calls = fail_calls(&client, first, usize::MAX, fault);
         let acknowledged = resume_and_save_twice(&client.store());
 

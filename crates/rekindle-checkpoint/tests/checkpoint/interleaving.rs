@@ -117,10 +117,14 @@ fn no_acknowledged_save_is_lost_no_fenced_one_counts_and_no_litter_stays() {
         assert!(!world.fenced.iter().any(|step| committed.contains(step)), "seed {seed}");
         fences += world.fenced.len();
 
-        start(writer(&objects.store()).keep_last(1)).save(&Model::at(1000)).unwrap();
+        // Three saves, so that the last 3 of any earlier rule are this run's.
+        let mut last_run = start(writer(&objects.store()).keep_last(3));
+        for step in 998..=1000 {
+            last_run.save(&Model::at(step)).unwrap();
+        }
         assert_eq!(
             (head_step(&objects.store()).unwrap(), objects.keys("checkpoints").len()),
-            (Some(1000), 3),
+            (Some(1000), 3 * 2 + 1),
             "seed {seed}"
         );
     }

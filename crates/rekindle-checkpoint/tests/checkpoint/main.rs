@@ -1,6 +1,7 @@
 //! The promises of the crate, tested through its public calls.
 
 mod background;
+mod best;
 mod by_hand;
 mod conformance;
 mod damage;

@@ -126,7 +126,8 @@ fn repair_goes_on_from_any_loss_of_records_and_deletes_nothing() -> Result<()> {
 
         let before = files(directory.path().join("checkpoints"));
         let repaired = store.repair(&Pick::Head)?;
-        assert_eq!(repaired.checkpoints[0].pinned, !is_lost(&5));
+        assert!(repaired.checkpoints[0].pinned);
+        assert_eq!(repaired.pinned_in_doubt.is_empty(), !is_lost(&5));
         assert_eq!((steps(repaired.checkpoints), repaired.damage), (vec![1, 2, 3], vec![]));
         assert_eq!(files(directory.path().join("checkpoints")), before);
         assert_eq!(start(writer(&store)).resumed().unwrap().checkpoint.step, 3);
@@ -153,5 +154,86 @@ fn repair_honours_a_rollback_passes_over_damage_and_needs_something_sound() -> R
     let before = files(&directory);
     fails(store.repair(&Pick::Head), ErrorKind::Corrupt, "no sound checkpoint");
     assert_eq!(files(&directory), before);
+    Ok(())
+}
+
+#[test]
+fn whichever_record_is_damaged_a_repair_loses_no_pin_and_no_label() -> Result<()> {
+    record_warnings();
+    // A claim and 30 commits, a pin, two commits, a label, and two commits.
+    const LAST_RECORD: u64 = 37;
+    for end in 32..=LAST_RECORD {
+        for damaged in 31..=end {
+            let directory = tempdir()?;
+            let store = Store::open(&directory)?;
+            // So many that most records have no full list.
+            let mut run = start(writer(&store).keep_last(25));
+            for seq in 2..=end {
+                match seq {
+                    32 => drop(store.pin(&Pick::Step(10))?),
+                    35 => drop(store.label(&Pick::Step(11), Some("mine"))?),
+                    _ => drop(run.save(&Model::at(seq))?),
+                }
+            }
+            fs::write(record_path(&directory, damaged), "spoilt")?;
+            let repaired = store.repair(&Pick::Head)?;
+            let is_mark_lost = damaged == end && [32, 35].contains(&end);
+            assert_eq!(!repaired.pinned_in_doubt.is_empty(), is_mark_lost, "{damaged} of {end}");
+            let path = record_path(&directory, damaged).display().to_string();
+            assert_eq!(warnings_with(&[&path, "now pinned"]), usize::from(is_mark_lost));
+
+            store.prune_with(&[Keep::Last(1)], &PruneOptions::new().force())?;
+            let kept = steps(store.list()?);
+            assert!(kept.contains(&10) && kept.contains(&11) == (end >= 32 + 3 || is_mark_lost));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_name_that_fits_several_checkpoints_is_refused_where_that_could_cost_one() -> Result<()> {
+    let store = Store::memory();
+    let abandoned = save_steps(&store, [20, 40]).remove(1);
+    store.rollback(&Pick::Step(20))?;
+    let live = save_steps(&store, [40, 50]).remove(0);
+
+    let forty = Pick::Step(40);
+    let error = fails(store.drop_checkpoint(&forty), ErrorKind::InvalidInput, &live.id);
+    assert!(error.to_string().contains(&format!("{} (abandoned)", abandoned.id)), "{error}");
+    fails(store.rollback(&forty), ErrorKind::InvalidInput, "ambiguous");
+
+    store.pin(&Pick::Id(abandoned.id.clone()))?;
+    assert_eq!(store.pin(&forty)?.id, live.id);
+    fails(store.unpin(&forty), ErrorKind::InvalidInput, "ambiguous");
+    store.unpin(&Pick::Id(live.id.clone()))?;
+    assert_eq!(store.unpin(&forty)?.id, abandoned.id);
+
+    store.drop_checkpoint(&Pick::Id(abandoned.id))?;
+    assert_eq!(store.drop_checkpoint(&forty)?.id, live.id);
+    Ok(())
+}
+
+#[test]
+fn prune_and_drop_work_on_a_disk_with_no_byte_free() -> Result<()> {
+    for by_name in [false, true] {
+        let client = Flaky::default();
+        let store = client.store();
+        save_steps(&store, [1, 2, 3]);
+        let objects = client.other();
+        let capacity = objects.keys("checkpoints").len();
+        client.on_call(move |call| {
+            let is_write = matches!(call.op, Op::Create | Op::Put);
+            (is_write && objects.keys("checkpoints").len() >= capacity).then_some(Fault::Full)
+        });
+        fails(writer(&store).resume(&mut Model::blank()), ErrorKind::Unavailable, "disk is full");
+
+        if by_name {
+            store.drop_checkpoint(&Pick::Step(1))?;
+        } else {
+            store.prune(&[Keep::Last(1)])?;
+        }
+        assert_eq!(steps(store.list()?), if by_name { vec![2, 3] } else { vec![3] });
+        assert_eq!(store.verify_all()?.damage, []);
+    }
     Ok(())
 }

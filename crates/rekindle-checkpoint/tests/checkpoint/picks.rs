@@ -32,33 +32,6 @@ fn a_recorded_value_feeds_rules_and_picks() -> Result<()> {
 }
 
 #[test]
-fn a_metric_that_saves_are_given_is_not_held_against_a_recorded_one() -> Result<()> {
-    let store = Store::memory();
-    let mut state = Recording::new();
-    let mut run = writer(&store).keep(Keep::Lowest(1, "loss".into())).resume(&mut state)?;
-    run.save_with(state.train_to(1), &SaveOptions::new().metric("loss", 7))?;
-    run.save(state.train_to(2))?;
-    run.save(state.train_to(3))?;
-    assert_eq!(steps(store.list()?), [1, 3]);
-    assert_eq!(step_of(&store, "lowest:loss")?, 1);
-    Ok(())
-}
-
-#[test]
-fn among_very_many_metrics_those_of_the_rules_reach_the_log() -> Result<()> {
-    let store = Store::memory();
-    let mut state = Recording::new();
-    let mut run = writer(&store).keep(Keep::Lowest(1, "loss".into())).resume(&mut state)?;
-    for layer in 0..100 {
-        state.metrics.record(1, &format!("activations/{layer}"), 0.)?;
-    }
-    let saved = run.save(state.train_to(1))?;
-    assert!(saved.recorded.len() == 64 && saved.recorded.contains_key("loss"));
-    assert_eq!(run.history()?.names().count(), 101);
-    Ok(())
-}
-
-#[test]
 fn a_pick_passes_over_what_is_abandoned_and_a_label_of_its_name_wins() -> Result<()> {
     let store = Store::memory();
     validate(writer(&store), &[3., 2., 1.])?;

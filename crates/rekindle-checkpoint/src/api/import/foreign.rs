@@ -15,7 +15,6 @@ use crate::{
     protocol::{
         claim::Claimant,
         log::{History, Log},
-        retention::Retention,
     },
     session::{Leader, RunInfo, Saver},
 };
@@ -128,7 +127,7 @@ impl Foreign {
         options.validate()?;
 
         let log = self.claim(store)?;
-        let mut leader = Leader::new(log, Retention::default());
+        let mut leader = Leader::new(log);
         // Only the commit names the experiment, so an import that fails can be tried again.
         if let Some(experiment) = experiment {
             leader.run.experiment = experiment;
@@ -151,7 +150,7 @@ impl Foreign {
 
     /// Takes the store over, which fences any earlier writer.
     fn claim(&self, store: &Store) -> Result<Log> {
-        let mut claimant = Claimant::new(&store.storage, None, false)?;
+        let mut claimant = Claimant::new(&store.storage, None)?;
         let mut is_checked = false;
         claimant.claim_if(|history| {
             if !self.options.replace {

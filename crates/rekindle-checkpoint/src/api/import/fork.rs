@@ -68,7 +68,7 @@ fn copy_metadata(fork: &mut Foreign, stored: &Stored) {
 fn copy_history(fork: &mut Foreign, stored: &Stored) -> Result<()> {
     const WHAT: &str = "the history of metrics";
     let listed = &stored.manifest.history;
-    if listed.is_empty() {
+    if listed.is_empty() && stored.entry.late.is_empty() {
         return Ok(());
     }
     if fork.is_weights_only() {

@@ -116,9 +116,7 @@ impl Store {
 
         let head = history.head().unwrap_or(&required);
         let lineage = Lineage::trace(&self.storage, head, &checked)?;
-        for entry in &checked {
-            found.checkpoints.push(CheckpointInfo::placed(entry, &lineage));
-        }
+        found.checkpoints = CheckpointInfo::of_all(&self.storage, &checked, &lineage)?;
         if pick.is_none() {
             for error in survey::check_records(&self.storage, &history.last)? {
                 found.damage.push(Damage::of(None, error)?);

@@ -1,10 +1,12 @@
 //! Changes to a store's history by someone other than its writer. Each is one more log record.
 
+mod drop;
 mod prune;
 mod repair;
 
 use std::sync::Arc;
 
+pub use prune::{PruneOptions, Pruned, Spared};
 pub use repair::Repaired;
 
 use crate::{
@@ -18,6 +20,8 @@ use crate::{
     },
 };
 
+type HasMark = fn(&Entry) -> bool;
+
 impl Store {
     /// Keeps a checkpoint whatever the rules say. A running writer goes on, and honours it.
     ///
@@ -30,45 +34,49 @@ impl Store {
     /// - [`Fenced`](crate::ErrorKind::Fenced) if the store is deleted or replaced meanwhile.
     /// - The errors of [`head`](Self::head), for the log.
     pub fn pin(&self, pick: &Pick) -> Result<CheckpointInfo> {
-        self.mark(pick, Kind::Pin, |record, id| record.pin.push(id))
+        self.mark(pick, Kind::Pin, None, |record, id| record.pin.push(id))
     }
 
     /// Undoes [`pin`](Self::pin). The next save or prune may drop the checkpoint.
     ///
     /// # Errors
     ///
-    /// As [`pin`](Self::pin).
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `pick` names several pinned checkpoints.
+    /// Otherwise, as [`pin`](Self::pin).
     pub fn unpin(&self, pick: &Pick) -> Result<CheckpointInfo> {
-        self.mark(pick, Kind::Pin, |record, id| record.unpin.push(id))
+        self.mark(pick, Kind::Pin, Some(|entry| entry.pinned), |record, id| record.unpin.push(id))
     }
 
     /// Gives a checkpoint a label in place of its own, or with `None` takes that away. A running
-    /// writer goes on. A label keeps no checkpoint: [`pin`](Self::pin) does.
+    /// writer goes on. No save or prune drops a checkpoint while it has a label from this call.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the label is blank or over 256 bytes.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the label is blank or over 256 bytes, or
+    /// if it is to be taken away and `pick` names several that have one.
     /// Otherwise, as [`pin`](Self::pin).
     pub fn label(&self, pick: &Pick, label: Option<&str>) -> Result<CheckpointInfo> {
         if let Some(label) = label {
             check_name("a label", label)?;
         }
-        self.mark(pick, Kind::Label, |record, id| {
+        let has_label: HasMark = |entry| entry.label.is_some();
+        self.mark(pick, Kind::Label, label.is_none().then_some(has_label), |record, id| {
             record.labels.insert(id, label.map(Into::into));
         })
     }
 
     /// Makes a retained checkpoint the head, once all of it has been read and found sound. **This
-    /// fences any running writer.** Nothing is deleted, so another rollback undoes it, until
-    /// a save or a prune drops what was [abandoned](CheckpointInfo::abandoned).
+    /// fences any running writer.** Nothing is deleted, and the old head stays until the run has
+    /// reached its step again, so another rollback undoes it.
     ///
     /// # Errors
     ///
     /// [`Corrupt`](crate::ErrorKind::Corrupt) if the checkpoint is damaged, and nothing has
-    /// changed. Otherwise, as [`pin`](Self::pin).
+    /// changed. [`InvalidInput`](crate::ErrorKind::InvalidInput) if `pick` names several, and one of
+    /// them is [abandoned](CheckpointInfo::abandoned). Otherwise, as [`pin`](Self::pin).
     pub fn rollback(&self, pick: &Pick) -> Result<CheckpointInfo> {
         let mut log = Log::read(&self.storage)?;
-        let target = pick.among(&log.history().retained, &self.storage)?;
+        let target = pick.on_one_line(log.history(), &self.storage)?;
         let mut verifier = Verifier::new(&self.storage);
         if let Some(damage) = verifier.check(&target)?.into_iter().next() {
             return Err(damage.advise("roll back to another checkpoint"));
@@ -87,18 +95,23 @@ impl Store {
             }
             Ok(record)
         })?;
-        Ok(CheckpointInfo::new(retained(log.history(), target.id)?))
+        self.info_of(retained(log.history(), target.id)?, log.history())
     }
 
-    /// Appends a record that `change` fills in for the picked checkpoint.
+    /// Appends a record that `change` fills in for the picked checkpoint. If it takes a mark away,
+    /// `undone` tells the checkpoints that have one.
     fn mark(
         &self,
         pick: &Pick,
         kind: Kind,
+        undone: Option<HasMark>,
         change: impl Fn(&mut Record, Id),
     ) -> Result<CheckpointInfo> {
         let mut log = Log::read(&self.storage)?;
-        let mut id = pick.among(&log.history().retained, &self.storage)?.id;
+        let mut id = match undone {
+            Some(has_mark) => pick.sole_among(log.history(), &self.storage, has_mark)?.id,
+            None => pick.among(&log.history().retained, &self.storage)?.id,
+        };
         log.append(|history| {
             // A writer may have committed meanwhile, and dropped what was the head.
             if *pick == Pick::Head {

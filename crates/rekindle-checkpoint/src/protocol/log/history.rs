@@ -9,8 +9,9 @@ use crate::{
     format::{Entry, Id, Kind, Record, record::FULL_LIST_EVERY, sealed::Document},
 };
 
-/// A list this short costs less than replaying it would.
+/// A list of at most so many entries and bytes costs less than replaying it would.
 const SHORT_LIST: usize = 16;
+const SHORT_LIST_SIZE: usize = 4096;
 
 #[derive(Clone, Debug, Default)]
 pub struct History {
@@ -39,6 +40,7 @@ impl History {
             time: Timestamp::now(),
             kind,
             experiment: self.last.experiment.clone(),
+            rules: self.last.rules.clone(),
             epoch: self.last.epoch,
             attempt: self.last.attempt,
             listed_at: self.last.listed_at,
@@ -64,8 +66,7 @@ impl History {
         let retained =
             draft.retained.take().unwrap_or_else(|| changed(self.retained.clone(), &draft));
         draft.head = retained.last().cloned();
-        let is_due = draft.seq.is_multiple_of(FULL_LIST_EVERY) || draft.kind == Kind::Repair;
-        if is_due || retained.len() <= SHORT_LIST {
+        if self.is_list_due(&draft, &retained) {
             draft.listed_at = draft.seq;
             draft.retained = Some(retained);
         }
@@ -77,6 +78,22 @@ impl History {
         let before = std::mem::take(&mut self.retained);
         self.retained = record.retained.take().unwrap_or_else(|| changed(before, &record));
         self.last = record;
+    }
+
+    fn is_list_due(&self, draft: &Record, retained: &[Arc<Entry>]) -> bool {
+        // The list then repeats the mark, so a repair knows it even if that record is lost.
+        let follows_a_mark = matches!(self.last.kind, Kind::Pin | Kind::Label);
+        // By now the list costs each record no more than one entry.
+        let is_amortised = draft.seq - draft.listed_at >= retained.len() as u64;
+        let is_short = || {
+            retained.len() <= SHORT_LIST
+                && serde_json::to_vec(retained).is_ok_and(|json| json.len() <= SHORT_LIST_SIZE)
+        };
+        draft.kind == Kind::Repair
+            || draft.seq.is_multiple_of(FULL_LIST_EVERY)
+            || follows_a_mark
+            || is_amortised
+            || is_short()
     }
 }
 
@@ -97,7 +114,9 @@ fn changed(mut retained: Vec<Arc<Entry>>, record: &Record) -> Vec<Arc<Entry>> {
             Arc::make_mut(entry).damaged = true;
         }
         if let Some(label) = record.labels.get(&entry.id) {
-            Arc::make_mut(entry).label.clone_from(label);
+            let entry = Arc::make_mut(entry);
+            entry.label.clone_from(label);
+            entry.labelled_by_hand = label.is_some();
         }
     }
     retained

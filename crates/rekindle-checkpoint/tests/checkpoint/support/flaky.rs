@@ -52,6 +52,8 @@ pub enum Fault {
     NotFound,
     /// The server answers 403, which no client retries.
     Denied,
+    /// The server answers 507.
+    Full,
     /// A `Create` overwrites.
     IgnoreCondition,
 }
@@ -140,6 +142,9 @@ async fn suffer<T>(fault: Option<Fault>, act: impl Future<Output = Result<T>>) -
         Some(Fault::NotFound) => Err(Error::NotFound { path: String::new(), source: "404".into() }),
         Some(Fault::Denied) => {
             Err(Error::PermissionDenied { path: String::new(), source: "403".into() })
+        }
+        Some(Fault::Full) => {
+            Err(Error::Generic { store: "flaky", source: "status code: 507".into() })
         }
         Some(Fault::IgnoreCondition) | None => act.await,
     }
