@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use rekindle_runtime::warn;
 use serde::Serialize;
 
 use crate::{
     CheckpointInfo, Damage, Error, ErrorKind, Pick, Result, Store,
     api::inspect::Verifier,
-    format::{Entry, Kind, Record},
+    format::{Entry, Id, Kind, Record, record::CHAINED_SINCE},
     protocol::{
         documents::{read_manifest, read_record},
         log::{History, Lineage, Log, survey::Survey},
@@ -25,6 +26,8 @@ pub struct Repaired {
     pub checkpoints: Vec<CheckpointInfo>,
     /// What was found damaged.
     pub damage: Vec<Damage>,
+    /// The ids of the checkpoints that it has pinned, since a lost record may have.
+    pub pinned_in_doubt: Vec<String>,
 }
 
 impl Store {
@@ -32,8 +35,9 @@ impl Store {
     /// [`Corrupt`](ErrorKind::Corrupt) or [`Incomplete`](ErrorKind::Incomplete). `pick` is among
     /// the sound ones, where the head is the newest.
     ///
-    /// It reads every checkpoint, **fences any running writer**, and deletes nothing. A pin or a
-    /// later label survives unless its record is among those lost.
+    /// It reads every checkpoint, **fences any running writer**, and deletes nothing. If a record is lost
+    /// that may have pinned or labelled a checkpoint, all that it may have concerned are pinned, and a
+    /// warning says so.
     ///
     /// # Errors
     ///
@@ -46,7 +50,7 @@ impl Store {
     pub fn repair(&self, pick: &Pick) -> Result<Repaired> {
         let storage = &self.storage;
         let mut survey = Survey::take(storage)?;
-        let mut known = salvage(storage, &survey)?;
+        let Salvaged { mut known, last_in_doubt } = salvage(storage, &survey)?;
         survey.directories.sort();
         let Scan { mut sound, unsound, damage, experiment } = scan(storage, &survey, &known)?;
         if let Some(experiment) = experiment {
@@ -68,17 +72,32 @@ impl Store {
         retained.retain(|entry| entry.id != head.id);
         retained.push(head.clone());
 
+        let pinned_in_doubt = pin_those_before(last_in_doubt, &mut retained);
         known.last.seq = highest_seq(&survey);
         append_repair(storage, known, &retained)?;
+        if let Some(seq) = last_in_doubt.filter(|_| !pinned_in_doubt.is_empty()) {
+            warn(format_args!(
+                "{} is lost, and may have held a pin or a label. So {} checkpoints from before it are \
+                 now pinned; release those that you do not need with `rekindle pin --undo`",
+                storage.locate(&Record::key(seq)),
+                pinned_in_doubt.len()
+            ));
+        }
         let lineage = Lineage::trace(storage, &head, &retained)?;
-        let checkpoints =
-            retained.iter().map(|entry| CheckpointInfo::placed(entry, &lineage)).collect();
-        Ok(Repaired { head: CheckpointInfo::new(&head), checkpoints, damage })
+        let checkpoints = CheckpointInfo::of_all(storage, &retained, &lineage)?;
+        let head = checkpoints.last().cloned().unwrap_or_else(|| CheckpointInfo::new(&head));
+        Ok(Repaired { head, checkpoints, damage, pinned_in_doubt })
     }
 }
 
-/// As much of the history as the readable records tell.
-fn salvage(storage: &Storage, survey: &Survey) -> Result<History> {
+struct Salvaged {
+    /// As much of the history as the readable records tell.
+    known: History,
+    /// The last lost record that may have been a pin or a label, which `known` then lacks.
+    last_in_doubt: Option<u64>,
+}
+
+fn salvage(storage: &Storage, survey: &Survey) -> Result<Salvaged> {
     let mut readable = Vec::new();
     for &seq in survey.records.iter().rev() {
         let record = match read_record(storage, seq) {
@@ -94,11 +113,61 @@ fn salvage(storage: &Storage, survey: &Survey) -> Result<History> {
             break;
         }
     }
-    let mut history = History::default();
+    let last_in_doubt = last_in_doubt(survey, &readable);
+    let mut known = History::default();
     for record in readable.into_iter().rev() {
-        history.apply(record);
+        known.apply(record);
     }
-    Ok(history)
+    Ok(Salvaged { known, last_in_doubt })
+}
+
+/// `readable` goes from the log's end back to the last full list.
+fn last_in_doubt(survey: &Survey, readable: &[Record]) -> Option<u64> {
+    let mut seq = highest_seq(survey);
+    let mut may_be_mark = !has_moved_head(survey, seq, readable.first());
+
+    for record in readable {
+        let lost_count = seq - record.seq.min(seq);
+        match lost_count {
+            0 => {}
+            _ if may_be_mark => return Some(seq),
+            1 => {}
+            _ => return Some(seq - 1),
+        }
+        if record.retained.is_some() {
+            return None;
+        }
+        // From format 3 on, the record after a pin or a label has a full list.
+        may_be_mark = record.format < CHAINED_SINCE;
+        seq = record.seq - 1;
+    }
+    Some(seq).filter(|seq| *seq > 0)
+}
+
+/// Whether the pointer shows that record `seq` has made another checkpoint the head, which no pin or
+/// label does. `last_readable` may be the record before it.
+fn has_moved_head(survey: &Survey, seq: u64, last_readable: Option<&Record>) -> bool {
+    let pointer = survey.pointer.as_ref().filter(|pointer| pointer.seq == seq);
+    let head_key = pointer.and_then(|pointer| pointer.checkpoint_key.as_deref());
+    let Some((head, _)) = head_key.and_then(Id::split_key) else { return false };
+    match last_readable.filter(|record| record.seq + 1 == seq) {
+        Some(before) => before.head.as_ref().is_none_or(|entry| entry.id != head),
+        // Its save began just before that record.
+        None => head.seq.checked_add(1) == Some(seq),
+    }
+}
+
+/// Pins the checkpoints whose saves began before the record `seq`, and returns their ids.
+fn pin_those_before(seq: Option<u64>, retained: &mut [Arc<Entry>]) -> Vec<String> {
+    let mut pinned = Vec::new();
+    for entry in retained {
+        // Its commit came after `id.seq`, and a mark after that.
+        if !entry.pinned && Some(entry.id.seq.saturating_add(1)) < seq {
+            Arc::make_mut(entry).pinned = true;
+            pinned.push(entry.id.to_string());
+        }
+    }
+    pinned
 }
 
 /// What the checkpoints' directories hold, whatever the log says.
@@ -112,7 +181,7 @@ struct Scan {
     experiment: Option<String>,
 }
 
-/// Reads every byte of every checkpoint. Only the pins and labels are taken from `known`.
+/// Reads every byte of every checkpoint. Only what came after a save is taken from `known`.
 fn scan(storage: &Storage, survey: &Survey, known: &History) -> Result<Scan> {
     let mut verifier = Verifier::new(storage);
     let mut found = Scan::default();
@@ -126,10 +195,12 @@ fn scan(storage: &Storage, survey: &Survey, known: &History) -> Result<Scan> {
                 continue;
             }
         };
-        let mut entry = Entry::new(hash, &manifest);
+        let mut entry = Entry::new(hash, &manifest).abridged();
         if let Some(logged) = known.find(id) {
             entry.pinned = logged.pinned;
             entry.label.clone_from(&logged.label);
+            entry.labelled_by_hand = logged.labelled_by_hand;
+            entry.late.clone_from(&logged.late);
         }
         let mut entry = Arc::new(entry);
         let errors = match verifier.check(&entry) {
