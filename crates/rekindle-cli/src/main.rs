@@ -57,7 +57,7 @@ enum Command {
     Rollback(manage::Rollback),
     /// Keep a checkpoint whatever the rules say
     Pin(manage::Pin),
-    /// Give a checkpoint a label, or take its label away
+    /// Give a checkpoint a label, which keeps it, or take its label away
     Label(manage::Label),
     /// Drop one checkpoint
     Drop(manage::Drop),

@@ -4,7 +4,7 @@ use std::{fmt::Write, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use rekindle::checkpoint::Keep;
+use rekindle::checkpoint::{Keep, PruneOptions, Spared};
 use serde_json::json;
 
 use crate::{
@@ -40,6 +40,13 @@ impl Rollback {
             let repaired = store.repair(self.store.pick())?;
             repaired.damage.iter().try_for_each(|d| writeln!(text, "DAMAGED  {}", d.message))?;
             write!(text, "{}", text::history(&repaired.checkpoints, Some(&repaired.head)))?;
+            if !repaired.pinned_in_doubt.is_empty() {
+                let pinned = count(repaired.pinned_in_doubt.len(), "checkpoint");
+                writeln!(
+                    text,
+                    "Pinned {pinned}, since a lost record may have held a pin or a label."
+                )?;
+            }
             (repaired.head.clone(), json!(repaired))
         } else {
             let head = store.rollback(self.store.pick())?;
@@ -52,7 +59,8 @@ impl Rollback {
         if abandoned > 0 {
             write!(
                 text,
-                "\nAbandoned: {}. No rule for keeping counts those, so pin any that you still want.",
+                "\nAbandoned: {}. The newest and the best of them stay until the run has reached their \
+                 steps again. Pin any that you want for longer.",
                 count(abandoned, "checkpoint")
             )?;
         }
@@ -109,7 +117,9 @@ impl Label {
 }
 
 #[derive(Args)]
-#[command(after_help = "The head and pinned checkpoints are refused. The head is verified first.")]
+#[command(
+    after_help = "The head, pinned checkpoints and a name that fits several are refused. The head is verified first."
+)]
 pub struct Drop {
     /// A directory or URL; then @ and the step, label or id to drop
     store: Location,
@@ -130,7 +140,9 @@ impl Drop {
 
 #[derive(Args)]
 #[command(
-    after_help = "A checkpoint stays if any rule keeps it, and so do the head and pinned ones. \
+    after_help = "A checkpoint stays if any rule keeps it, and so do the head, pinned ones and those \
+                        labelled by hand. Unless it is forced, it also spares the best by the run's own \
+                        rules, and abandoned work that the run has not done again. \
                         With no rule, all stay, and only files that none of them needs are deleted. \
                         What stays is verified first."
 )]
@@ -149,6 +161,9 @@ pub struct Prune {
     /// Keep the N with the highest value of a metric; may be repeated
     #[arg(long, value_name = "N:METRIC", value_parser = best)]
     keep_highest: Vec<(usize, String)>,
+    /// Also drop the best by the run's own rules, and work that it has not done again
+    #[arg(long)]
+    force: bool,
     /// Say what would be dropped, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -163,15 +178,27 @@ impl Prune {
         keep.extend(self.keep_lowest.into_iter().map(|(n, metric)| Keep::Lowest(n, metric)));
         keep.extend(self.keep_highest.into_iter().map(|(n, metric)| Keep::Highest(n, metric)));
         let store = self.access.open(self.store.whole()?)?;
-        let (verb, dropped) = match self.dry_run {
-            true => ("Would drop", store.would_prune(&keep)?),
-            false => ("Dropped", store.prune(&keep)?),
-        };
-        let (table, number) = (text::history(&dropped, None), count(dropped.len(), "checkpoint"));
-        let hint =
-            if keep.is_empty() { " To drop some, give a rule such as --keep-last 3." } else { "" };
-        let value = json!({ "dry_run": self.dry_run, "dropped": dropped });
-        output.done(&value, format_args!("{table}{verb} {number}.{hint}"))
+        let mut options = PruneOptions::new();
+        if self.force {
+            options = options.force();
+        }
+        if self.dry_run {
+            options = options.dry_run();
+        }
+        let pruned = store.prune_with(&keep, &options)?;
+
+        let mut text = text::history(&pruned.dropped, None).to_string();
+        let verb = if self.dry_run { "Would drop" } else { "Dropped" };
+        write!(text, "{verb} {}.", count(pruned.dropped.len(), "checkpoint"))?;
+        if keep.is_empty() {
+            write!(text, " To drop some, give a rule such as --keep-last 3.")?;
+        }
+        for Spared { checkpoint, reason, .. } in &pruned.spared {
+            write!(text, "\nSpared step {}, since {}.", checkpoint.step, text::printable(reason))?;
+        }
+        let value =
+            json!({ "dry_run": self.dry_run, "dropped": pruned.dropped, "spared": pruned.spared });
+        output.done(&value, text)
     }
 }
 
