@@ -102,6 +102,12 @@ impl Error {
         rekindle_state::Error::Mismatch(differences).into()
     }
 
+    /// For a mismatch to which the usual advice does not apply.
+    pub(crate) fn with_message(mut self, message: impl fmt::Display) -> Self {
+        self.0.message = message.to_string();
+        self
+    }
+
     /// Keeps the failure that the message has quoted.
     pub(crate) fn caused_by(mut self, source: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
         self.0.source = Some(Arc::from(source.into()));

@@ -271,3 +271,47 @@ fn private_state_that_no_live_component_takes_is_reported() -> Result<()> {
     assert_eq!(reassigned(RestoreOptions::new().weights_only())?, ["model:queue"]);
     Ok(())
 }
+
+/// Sums of gradients that wait for the update, as a loop holds them.
+struct Pending(Option<Tensor>);
+
+impl Stateful for Pending {
+    fn state(&self) -> state::Result<State> {
+        let state = State::new().private().variable_names(CPU);
+        Ok(self.0.iter().fold(state, |state, sum| state.variable_tensor("w", sum, Role::Trainable)))
+    }
+
+    fn restore(&mut self, _: &Restored<'_>) -> state::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn another_number_of_ranks_is_refused_in_mid_accumulation() -> Result<()> {
+    let state = |sum| {
+        let model = Placed::default().with("w", &counting(&[2]), Placement::Replicated);
+        Components::new().with("model", model).with("loop", Pending(sum))
+    };
+    for (stored_ranks, live_ranks) in [(1, 2), (2, 1), (2, 3), (2, 2)] {
+        for sum in [None, Some(counting(&[2]))] {
+            let store = Store::memory();
+            for saved in save_on(&store, stored_ranks, |_| state(sum.clone())) {
+                saved?;
+            }
+            let resume =
+                |_, ranks| writer(&store).resume_with_ranks(ranks, &mut state(None)).map(drop);
+            for resumed in job(live_ranks, resume) {
+                if sum.is_some() && stored_ranks != live_ranks {
+                    fails(resumed, ErrorKind::Mismatch, "mid-accumulation");
+                } else {
+                    resumed?;
+                }
+            }
+            store
+                .head()?
+                .unwrap()
+                .restore_with(&mut state(None), &RestoreOptions::new().weights_only())?;
+        }
+    }
+    Ok(())
+}

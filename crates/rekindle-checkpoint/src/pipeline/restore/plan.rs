@@ -57,6 +57,7 @@ impl RestorePlan {
             let mut private = BTreeSet::from_iter(whole.manifest.private_names());
             private.extend(live.private_names());
             plan.reassign(private, options);
+            require_no_pending_update(&plan, stored_ranks, rank.world_size())?;
         }
         Ok(Self { stored, plan })
     }
@@ -119,6 +120,22 @@ impl RestorePlan {
         }
         Ok(report)
     }
+}
+
+/// Each rank holds the gradients of its own batches until the update. With other ranks, some of those
+/// would be lost and others counted twice.
+fn require_no_pending_update(plan: &Plan, stored_ranks: usize, live_ranks: usize) -> Result<()> {
+    let reassigned = HashSet::<&String>::from_iter(&plan.report().reassigned);
+    if !plan.pending_names().any(|name| reassigned.contains(&name)) {
+        return Ok(());
+    }
+    let message = format_args!(
+        "the checkpoint was saved by {stored_ranks} ranks in mid-accumulation, and this job has \
+         {live_ranks}, so nothing was changed; end that update with {stored_ranks} ranks, go back to a \
+         checkpoint between two updates with `rekindle rollback`, or restore only the weights"
+    );
+    let stored = format_args!("{stored_ranks}, in mid-accumulation");
+    Err(Error::mismatch(vec![Difference::new("ranks", stored, live_ranks)]).with_message(message))
 }
 
 /// Views that share memory can only be restored if the checkpoint agrees on what they share.

@@ -17,7 +17,7 @@ pub use target::{Cut, Target};
 
 use super::{InputRecords, Inputs, Live, Restore, is_within};
 use crate::{
-    Error, Integrity, Metrics, RestoreOptions, RestoreReport, Restored, Result, Stateful,
+    Error, Integrity, Metrics, RestoreOptions, RestoreReport, Restored, Result, Role, Stateful,
     integrity::DirtyScope, restored::Handback,
 };
 
@@ -118,6 +118,13 @@ impl Plan {
                 self.report.reassigned.push(name);
             }
         }
+    }
+
+    /// The `component:name` of each trainable variable tensor that will be read. Such a tensor is part
+    /// of an update under way, as a sum of gradients is.
+    pub fn pending_names(&self) -> impl Iterator<Item = String> {
+        let pending = self.allocations.iter().filter(|held| held.stored.role == Role::Trainable);
+        pending.map(|held| format!("{}:{}", held.component, held.name))
     }
 
     /// The component and name of each stored tensor that will be read, and which part of it.
