@@ -147,6 +147,9 @@ impl Run {
     /// Waits for the background save, and then saves `state` unless the head holds exactly that.
     /// Returns the checkpoint if it saved one.
     ///
+    /// It then reads back the shards that checkpoints share, such as those of frozen weights, and writes
+    /// again what is damaged. After a stop request it spends about five seconds on that at most.
+    ///
     /// If the background save failed, this one is still tried, so that no work is lost; the
     /// earlier failure is returned all the same.
     ///

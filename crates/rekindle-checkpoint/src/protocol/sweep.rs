@@ -254,7 +254,10 @@ impl Sweeper {
     /// Our own files. Any other name is left alone.
     fn files_in(&self, id: Id) -> Result<Vec<String>> {
         let mut files = self.storage.list(&id.directory(), None)?;
-        files.retain(|name| name == MANIFEST || shard::is_name(name));
+        files.retain(|name| {
+            let name = staged_name(name).unwrap_or(name);
+            name == MANIFEST || shard::is_name(name)
+        });
         Ok(files)
     }
 

@@ -23,7 +23,7 @@ use crate::{
 /// What a job has done.
 pub enum Outcome {
     Committed(CheckpointInfo),
-    Compared { is_stored: bool },
+    Checked(bool),
     Closed,
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use futures::channel::oneshot;
 use rekindle_device::Limits;
-use rekindle_runtime::warn;
+use rekindle_runtime::{StopSignal, warn};
 use rekindle_state::{Change, MetricHistory, Stateful, raw::Listener};
 use serde::{Deserialize, Serialize};
 
@@ -238,31 +238,67 @@ impl<P: Peers> Driver<P> {
         state: &(impl Stateful + ?Sized),
         source: ReadFrom,
     ) -> Result<Option<CheckpointInfo>> {
-        let earlier = self.wait_together().await;
-        let capture = earlier.and_then(|_| self.capture(state, ReadFrom::Live));
-        let capture = self.peers.all_succeed("describe", capture)?;
-        self.background.saver().collect_metrics(&capture);
-        self.background.start(move |saver| {
-            let is_stored = saver.is_stored(&capture)?;
-            Ok(Outcome::Compared { is_stored })
-        });
-        let compared = self.wait_together().await;
-        let is_stored =
-            compared.map(|outcome| matches!(outcome, Some(Outcome::Compared { is_stored: true })));
-        let is_changed = self.peers.exchange("compare", is_stored)?.contains(&false);
-
         let mut saved = None;
-        if is_changed {
-            let result = self.save(state, &SaveOptions::new(), source).await;
-            saved = Some(self.peers.all_succeed("conclude", result)?);
+        if !self.is_stored(state).await? {
+            saved = Some(self.save_last(state, source).await?);
         }
+        // Only now, so that a kill while it reads loses no work.
+        if !self.is_head_whole(state, saved.is_some()).await? {
+            saved = Some(self.save_last(state, source).await?);
+        }
+        let has_just_saved = saved.is_some();
         self.background.start(move |saver| {
-            saver.close(is_changed)?;
+            saver.close(has_just_saved)?;
             Ok(Outcome::Closed)
         });
         let closed = self.wait_together().await;
         self.peers.all_succeed("close", closed)?;
         Ok(saved)
+    }
+
+    async fn save_last(
+        &mut self,
+        state: &(impl Stateful + ?Sized),
+        source: ReadFrom,
+    ) -> Result<CheckpointInfo> {
+        let saved = self.save(state, &SaveOptions::new(), source).await;
+        self.peers.all_succeed("conclude", saved)
+    }
+
+    /// Whether the head holds exactly the state of every rank.
+    async fn is_stored(&mut self, state: &(impl Stateful + ?Sized)) -> Result<bool> {
+        let earlier = self.wait_together().await;
+        let capture = earlier.and_then(|_| self.capture(state, ReadFrom::Live));
+        let capture = self.peers.all_succeed("describe", capture)?;
+        self.background.saver().collect_metrics(&capture);
+        self.holds_on_every_rank("compare", move |saver| saver.is_stored(&capture)).await
+    }
+
+    /// Reads back the shards that the head shares with other checkpoints, and mends those that it can.
+    async fn is_head_whole(
+        &mut self,
+        state: &(impl Stateful + ?Sized),
+        has_just_saved: bool,
+    ) -> Result<bool> {
+        let capture = self.capture(state, ReadFrom::Live);
+        let capture = self.peers.all_succeed("describe", capture)?;
+        let was_stopping = self.is_stopping;
+        let stop = self.due.stop_signal();
+        let is_stopping = move || was_stopping || stop.as_ref().is_some_and(StopSignal::requested);
+        let check =
+            move |saver: &mut Saver| saver.read_back_head(&capture, has_just_saved, is_stopping);
+        self.holds_on_every_rank("read back", check).await
+    }
+
+    async fn holds_on_every_rank(
+        &mut self,
+        topic: &'static str,
+        check: impl FnOnce(&mut Saver) -> Result<bool> + Send + 'static,
+    ) -> Result<bool> {
+        self.background.start(move |saver| Ok(Outcome::Checked(check(saver)?)));
+        let outcome = self.wait_together().await;
+        let holds = outcome.map(|outcome| matches!(outcome, Some(Outcome::Checked(true))));
+        Ok(!self.peers.exchange(topic, holds)?.contains(&false))
     }
 
     /// Lists the state for a save. The tensors reach the host later, on the saving thread.

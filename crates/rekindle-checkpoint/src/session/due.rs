@@ -58,6 +58,10 @@ impl Due {
         by_steps || by_time || by_stop || by_value
     }
 
+    pub fn stop_signal(&self) -> Option<StopSignal> {
+        self.triggers.stop.clone()
+    }
+
     pub fn is_stop_requested(&self) -> bool {
         self.triggers.stop.as_ref().is_some_and(StopSignal::requested)
     }

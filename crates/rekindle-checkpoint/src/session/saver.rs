@@ -4,7 +4,7 @@ use std::{
     mem,
     panic::{self, AssertUnwindSafe},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rekindle_device::Snapshot;
@@ -25,12 +25,15 @@ use crate::{
     format::{Entry, Id},
     pipeline::{
         restore::Stored,
-        save::{Baseline, Capture, Part, WritePlan},
+        save::{Baseline, Capture, Part, ReadBack, WritePlan},
     },
     protocol::{info::CheckpointInfo, log::Anchor, mailbox::Mailbox},
     session::SaveOptions,
     storage::Storage,
 };
+
+/// A scheduler kills a process soon after its stop request, and then may not start it again.
+const READ_BACK_AFTER_STOP: Duration = Duration::from_secs(5);
 
 pub type OnCommit = Box<dyn FnMut(&CheckpointInfo) + Send>;
 
@@ -59,6 +62,8 @@ pub struct Saver {
     head: Option<Arc<Entry>>,
     /// What this rank may point to, for as long as that checkpoint is the head.
     baseline: Option<Baseline>,
+    read_back: ReadBack,
+    has_saved: bool,
     /// The last snapshot's memory. Touching fresh pages takes longer than copying into them.
     spare: Snapshot,
     feed: Feed,
@@ -86,6 +91,8 @@ impl Saver {
             leader,
             head: restored.map(|restored| restored.stored.entry.clone()),
             baseline: verified.map(|restored| Baseline::of_manifest(&restored.stored.manifest)),
+            read_back: ReadBack::default(),
+            has_saved: false,
             spare: Snapshot::default(),
             feed,
         }
@@ -104,6 +111,8 @@ impl Saver {
             leader: Some(leader),
             head: None,
             baseline: None,
+            read_back: ReadBack::default(),
+            has_saved: false,
             spare: Snapshot::default(),
             feed: Feed::default(),
         }
@@ -228,6 +237,26 @@ impl Saver {
         capture.is_stored_in(&manifest.seen_by(self.rank.index()))
     }
 
+    /// Reads back the shards that the head shares with other checkpoints, and mends them from `capture`.
+    /// Returns whether the head is whole. While `is_stopping`, it reads only for a short time.
+    pub fn read_back_head(
+        &mut self,
+        capture: &Capture,
+        has_just_saved: bool,
+        is_stopping: impl Fn() -> bool,
+    ) -> Result<bool> {
+        // Without a save, the head is the one that the restore has read.
+        let Some(baseline) = self.baseline.as_ref().filter(|_| self.has_saved) else {
+            return Ok(true);
+        };
+        let started = Instant::now();
+        let should_give_up = || is_stopping() && started.elapsed() > READ_BACK_AFTER_STOP;
+        self.outage.retry(|| {
+            let slices = baseline.shared_slices(!has_just_saved);
+            self.read_back.check_all(&self.storage, baseline, slices, capture, should_give_up)
+        })
+    }
+
     /// Ends a run, once every rank has the outcome of the last save.
     pub fn close(&mut self, has_just_saved: bool) -> Result<()> {
         let Some(leader) = &mut self.leader else { return Ok(()) };
@@ -271,6 +300,7 @@ impl Saver {
         self.head = outcome.as_ref().ok().cloned();
         if outcome.is_ok() {
             self.baseline = baseline;
+            self.has_saved = true;
         }
         if let Some(payload) = panicked {
             panic::resume_unwind(payload);
@@ -297,8 +327,9 @@ impl Saver {
             None => outage.retry(|| ticket.anchor.check_fence(storage, ticket.id.epoch))?,
         }
         let baseline = self.baseline.as_ref().filter(|baseline| Some(baseline.id) == ticket.reuse);
+        let read_back = &mut self.read_back;
         let plan = outage.retry(|| {
-            WritePlan::new(storage, capture, self.rank, baseline, self.allow_non_finite)
+            WritePlan::new(storage, capture, self.rank, baseline, read_back, self.allow_non_finite)
         })?;
         let part = outage.retry(|| plan.execute(storage, ticket.id))?;
         // A caller that has given up may have changed the tensors while they were read.

@@ -70,6 +70,11 @@ pub trait Backend: Send + Sync {
     /// is durable once its directory is.
     fn upload(&self, key: &str, size: u64, produce: Producer<'_>) -> io::Result<()>;
 
+    /// Writes or overwrites an object durably. Nobody sees a part of it, and a failure leaves the old one.
+    fn upload_atomically(&self, key: &str, size: u64, produce: Producer<'_>) -> io::Result<()> {
+        self.upload(key, size, produce)
+    }
+
     /// Succeeds if the object is not there.
     fn delete(&self, key: &str) -> io::Result<()>;
 

@@ -3,11 +3,7 @@
 //! One rule holds throughout: a save that returned `Ok` can be restored unless it was touched
 //! afterwards, and no command deletes the last sound checkpoint.
 
-use std::{
-    collections::BTreeSet,
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use crate::support::*;
 
@@ -18,8 +14,6 @@ struct World {
     /// Writers that were paused or fenced stay here, and go on saving.
     runs: Vec<Run>,
     last_step: u64,
-    /// Shards whose bytes were changed in place. A save may point to one without knowing.
-    rotten: BTreeSet<PathBuf>,
     tally: Tally,
 }
 
@@ -52,8 +46,7 @@ impl World {
         match self.runs[index].save(&Model::at(self.last_step)) {
             Ok(saved) => {
                 self.tally.saves += 1;
-                let is_restorable = self.sound().contains(&saved.id);
-                assert!(is_restorable || self.points_to_rot(&saved), "{saved:?}");
+                assert!(self.sound().contains(&saved.id), "{saved:?}");
             }
             Err(error) => {
                 self.tally.fences += usize::from(error.kind() == ErrorKind::Fenced);
@@ -132,10 +125,7 @@ impl World {
             1 => fs::remove_dir_all(file.parent().unwrap()).unwrap(),
             2 => fs::write(&file, &bytes[..bytes.len() / 2]).unwrap(),
             _ if bytes.is_empty() => {}
-            _ => {
-                flip_last_bit(&file);
-                self.rotten.insert(file);
-            }
+            _ => flip_last_bit(&file),
         }
     }
 
@@ -159,19 +149,6 @@ impl World {
         }
         sound
     }
-
-    /// That is outside the rule, but `verify` has to find it.
-    fn points_to_rot(&self, saved: &CheckpointInfo) -> bool {
-        let manifest = directory_of(&self.path, saved).join("manifest.json");
-        let manifest = fs::read_to_string(manifest).unwrap();
-        let is_named = |file: &PathBuf| manifest.contains(key_of(&self.path, file));
-        self.rotten.iter().any(is_named)
-            && !self.store.verify(&Pick::Head).unwrap().damage.is_empty()
-    }
-}
-
-fn key_of<'a>(store: &Path, file: &'a Path) -> &'a str {
-    file.strip_prefix(store).unwrap().to_str().unwrap()
 }
 
 #[test]
@@ -187,7 +164,6 @@ fn a_save_can_be_restored_and_no_command_deletes_the_last_sound_checkpoint() -> 
             path,
             runs: Vec::new(),
             last_step: 0,
-            rotten: BTreeSet::new(),
             tally,
         };
         for _ in 0..40 {

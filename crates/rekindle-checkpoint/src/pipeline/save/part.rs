@@ -10,7 +10,7 @@ use rekindle_state::Placement;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Baseline, Capture,
+    Baseline, Capture, ReadBack,
     shards::{self, ShardWriter},
 };
 use crate::{
@@ -64,13 +64,25 @@ impl<'a> WritePlan<'a> {
         capture: &'a Capture,
         rank: Rank,
         baseline: Option<&Baseline>,
+        read_back: &mut ReadBack,
         allow_non_finite: bool,
     ) -> Result<Self> {
         let mut new = share_of(capture, rank);
         let mut reused = vec![None; capture.blobs.len()];
         let mut reused_files = BTreeMap::new();
         if let Some(baseline) = baseline {
-            for (blob, slice) in baseline.find(storage, capture, &new, allow_non_finite)? {
+            let mut found = baseline.find(storage, capture, &new, allow_non_finite)?;
+            let found_size: u64 = found.iter().map(|(_, slice)| slice.size as u64).sum();
+            let slices = found.iter().map(|(_, slice)| *slice);
+            read_back.check_share(
+                storage,
+                baseline,
+                slices,
+                size_of(capture, &new) - found_size,
+            )?;
+            read_back.mend(storage, baseline, capture, &found);
+            found.retain(|(_, slice)| !read_back.is_damaged(&slice.file));
+            for (blob, slice) in found {
                 reused_files.insert(slice.file.clone(), baseline.file_of(slice).clone());
                 reused[blob] = Some(slice.clone());
             }
@@ -82,8 +94,7 @@ impl<'a> WritePlan<'a> {
     /// Writes the new shards into the directory of attempt `id`.
     pub fn execute(&self, storage: &Storage, id: Id) -> Result<Part> {
         let capture = self.capture;
-        let size = self.new.iter().map(|blob| capture.blobs[*blob].size as u64).sum();
-        let meter = storage.write_meter(size);
+        let meter = storage.write_meter(size_of(capture, &self.new));
         let writer =
             ShardWriter { storage, capture, allow_non_finite: self.allow_non_finite, meter };
         let shards = shards::lay_out(id, self.rank.index(), capture, &self.new);
@@ -111,6 +122,10 @@ impl<'a> WritePlan<'a> {
             tensors: describe_tensors(capture, &slices)?,
         })
     }
+}
+
+fn size_of(capture: &Capture, blobs: &[usize]) -> u64 {
+    blobs.iter().map(|blob| capture.blobs[*blob].size as u64).sum()
 }
 
 /// `slices` says where each blob is stored, unless that is left to another rank.

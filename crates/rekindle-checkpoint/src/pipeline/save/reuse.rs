@@ -7,6 +7,7 @@ use std::{
 
 use candle_core::DType;
 use rekindle_runtime::warn;
+use rekindle_state::Role;
 
 use super::{Blob, Capture, Part};
 use crate::{
@@ -31,6 +32,8 @@ pub struct Baseline {
     pub id: Id,
     files: BTreeMap<String, File>,
     slices: Vec<Slice>,
+    /// The keys of the files that hold frozen tensors.
+    frozen_files: BTreeSet<String>,
     /// Indices into `slices`, by component and tensor.
     by_name: HashMap<(String, String), Vec<usize>>,
     /// Likewise by dtype, size and the hash of the first chunk.
@@ -82,6 +85,16 @@ impl Baseline {
         Ok(found)
     }
 
+    /// The slices that the checkpoint has taken over from older ones and, `with_frozen`, those that
+    /// later ones would take over from it.
+    pub fn shared_slices(&self, with_frozen: bool) -> impl Iterator<Item = &Slice> {
+        let own_directory = self.id.key("");
+        self.slices.iter().filter(move |slice| {
+            let is_reused = !slice.file.starts_with(&own_directory);
+            is_reused || (with_frozen && self.frozen_files.contains(&slice.file))
+        })
+    }
+
     pub(super) fn file_of(&self, slice: &Slice) -> &File {
         &self.files[&slice.file]
     }
@@ -91,6 +104,7 @@ impl Baseline {
             id,
             files: files.clone(),
             slices: Vec::new(),
+            frozen_files: BTreeSet::new(),
             by_name: HashMap::new(),
             by_start: HashMap::new(),
         }
@@ -100,6 +114,9 @@ impl Baseline {
         for slice in &tensor.slices {
             let index = self.slices.len();
             self.slices.push(slice.clone());
+            if tensor.role == Role::Frozen && !self.frozen_files.contains(&slice.file) {
+                self.frozen_files.insert(slice.file.clone());
+            }
             self.by_name.entry((component.into(), name.into())).or_default().push(index);
             let start = (tensor.dtype.into(), slice.size, slice.chunks.first().copied());
             self.by_start.entry(start).or_default().push(index);

@@ -11,7 +11,7 @@ use rekindle_state::Role;
 
 use super::{Blob, Capture};
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
     base::{batch::batches, progress::Meter},
     format::{
         Hash, Id,
@@ -63,33 +63,72 @@ pub struct ShardWriter<'a> {
 impl ShardWriter<'_> {
     /// Returns the file, and the slice of it that each blob has become.
     pub fn write(&self, shard: &Shard, scratch: &mut Vec<u8>) -> Result<(File, Vec<Slice>)> {
-        let blobs = Vec::from_iter(shard.blobs.iter().map(|index| &self.capture.blobs[*index]));
-        let header = shard::header(blobs.iter().map(|blob| shard::Listed {
+        let (header, size) = self.header_and_size(shard)?;
+        let mut slices = Vec::new();
+        // The backend starts over if the server has forgotten the upload.
+        let mut produce = |out: &mut dyn Write| {
+            slices = self.produce(shard, &header, out, scratch)?;
+            Ok(())
+        };
+        let uploaded = self.storage.backend.upload(&shard.key, size, &mut produce);
+        uploaded.map_err(|error| self.storage.failed("write", &shard.key, error))?;
+        let header_size = header.len() as u64;
+        Ok((
+            File { size, header_size, header: Hash::of(&header), data: data_hash(&slices) },
+            slices,
+        ))
+    }
+
+    /// Replaces a shard that checkpoints name already, and only with the very bytes of `file`.
+    pub fn rewrite(&self, shard: &Shard, file: &File) -> Result<()> {
+        let differs =
+            || Error::new(ErrorKind::Corrupt, "this process does not hold all its tensors");
+        let (header, size) = self.header_and_size(shard)?;
+        if Hash::of(&header) != file.header {
+            return Err(differs());
+        }
+        // Then this may no longer be the store that it was saved to.
+        if self.storage.size(&shard.key)?.is_none() {
+            return Err(self.storage.corrupt(&shard.key, "is missing"));
+        }
+        let mut produce = |out: &mut dyn Write| {
+            let slices = self.produce(shard, &header, out, &mut Vec::new())?;
+            if data_hash(&slices) == file.data { Ok(()) } else { Err(io::Error::other(differs())) }
+        };
+        let uploaded = self.storage.backend.upload_atomically(&shard.key, size, &mut produce);
+        uploaded.map_err(|error| self.storage.failed("write", &shard.key, error))
+    }
+
+    fn header_and_size(&self, shard: &Shard) -> Result<(Vec<u8>, u64)> {
+        let blobs = shard.blobs.iter().map(|index| &self.capture.blobs[*index]);
+        let header = shard::header(blobs.clone().map(|blob| shard::Listed {
             name: &self.capture.names[blob.name].tensor,
             dtype: blob.dtype.into(),
             shape: &blob.shape,
             size: blob.size,
         }))?;
-        let header_size = header.len() as u64;
-        let size = header_size + blobs.iter().map(|blob| blob.size as u64).sum::<u64>();
+        let size = header.len() as u64 + blobs.map(|blob| blob.size as u64).sum::<u64>();
+        Ok((header, size))
+    }
 
+    /// Writes the whole file to `out`.
+    fn produce(
+        &self,
+        shard: &Shard,
+        header: &[u8],
+        out: &mut dyn Write,
+        scratch: &mut Vec<u8>,
+    ) -> io::Result<Vec<Slice>> {
+        out.write_all(header)?;
+        let mut offset = header.len() as u64;
         let mut slices = Vec::new();
-        let mut produce = |out: &mut dyn Write| {
-            // The backend starts over if the server has forgotten the upload.
-            slices.clear();
-            out.write_all(&header)?;
-            let mut offset = header_size;
-            for blob in &blobs {
-                let chunks = self.write_blob(blob, out, scratch)?;
-                slices.push(Slice { file: shard.key.clone(), offset, size: blob.size, chunks });
-                offset += blob.size as u64;
-            }
-            Ok(())
-        };
-        let uploaded = self.storage.backend.upload(&shard.key, size, &mut produce);
-        uploaded.map_err(|error| self.storage.failed("write", &shard.key, error))?;
-        let data = Hash::of_hashes(slices.iter().flat_map(|slice| &slice.chunks));
-        Ok((File { size, header_size, header: Hash::of(&header), data }, slices))
+        for &index in &shard.blobs {
+            let blob = &self.capture.blobs[index];
+            let chunks = self.write_blob(blob, out, scratch)?;
+            slices.push(Slice { file: shard.key.clone(), offset, size: blob.size, chunks });
+            offset += blob.size as u64;
+        }
+        Ok(slices)
     }
 
     /// Returns the hash of each chunk.
@@ -118,4 +157,8 @@ impl ShardWriter<'_> {
         written?;
         Ok(hashes)
     }
+}
+
+fn data_hash(slices: &[Slice]) -> Hash {
+    Hash::of_hashes(slices.iter().flat_map(|slice| &slice.chunks))
 }

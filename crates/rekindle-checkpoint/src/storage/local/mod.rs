@@ -51,7 +51,7 @@ impl LocalBackend {
         bytes: &[u8],
         publish: impl FnOnce(&File, &Path, &Path) -> io::Result<()>,
     ) -> io::Result<()> {
-        let staged = self.base.join(format!("{key}#{}", nonce()));
+        let staged = self.base.join(staging_key(key));
         let mut file = File::create_new(&staged)?;
         let result =
             file.write_all(bytes).and_then(|()| publish(&file, &staged, &self.base.join(key)));
@@ -172,6 +172,17 @@ impl Backend for LocalBackend {
         file.sync_all()
     }
 
+    fn upload_atomically(&self, key: &str, size: u64, produce: Producer<'_>) -> io::Result<()> {
+        let staged_key = staging_key(key);
+        let staged = self.base.join(&staged_key);
+        let uploaded = self.upload(&staged_key, size, produce);
+        if let Err(error) = uploaded.and_then(|()| fs::rename(&staged, self.base.join(key))) {
+            let _ = fs::remove_file(&staged);
+            return Err(error);
+        }
+        self.sync_directory(parent_of(key))
+    }
+
     fn delete(&self, key: &str) -> io::Result<()> {
         allow(ErrorKind::NotFound, fs::remove_file(self.base.join(key)))
     }
@@ -213,6 +224,10 @@ fn write_file(file: &File, size: u64, produce: Producer<'_>) -> io::Result<()> {
         return direct::write(file, size, produce);
     }
     buffered::write(file, produce)
+}
+
+fn staging_key(key: &str) -> String {
+    format!("{key}#{}", nonce())
 }
 
 fn parent_of(key: &str) -> &str {
