@@ -27,6 +27,7 @@ pub use rekindle_state::{
 pub use api::{
     checkpoint::Checkpoint,
     checkpointer::Checkpointer,
+    copy::{Copied, CopyOptions},
     import::{ImportOptions, Imported},
     inspect::{
         ComponentInfo, Damage, Description, Diff, ExportOptions, Exported, Origin, SettingChange,

@@ -2,6 +2,7 @@
 
 pub mod checkpoint;
 pub mod checkpointer;
+pub mod copy;
 pub mod import;
 pub mod inspect;
 pub mod manage;

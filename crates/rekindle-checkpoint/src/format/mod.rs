@@ -1,6 +1,7 @@
 //! What is stored, as docs/format.md describes it: no I/O, and no candle. None of it is public.
 
 mod ancestry;
+mod copy_marker;
 mod dtype;
 mod entry;
 mod envelope;
@@ -17,6 +18,7 @@ pub mod shard;
 mod validate;
 
 pub use ancestry::Ancestry;
+pub use copy_marker::CopyMarker;
 pub use dtype::Dtype;
 pub use entry::Entry;
 pub use envelope::Envelope;
@@ -33,6 +35,7 @@ pub const CHECKPOINTS: &str = "checkpoints";
 pub const HISTORY: &str = "history";
 pub const RANKS: &str = "ranks";
 pub const MANIFEST: &str = "manifest.json";
+pub const COPY_MARKER: &str = "copy.json";
 pub const POINTER: &str = "latest.json";
 
 /// Has a type stored as the text of its `Display` and `FromStr`.

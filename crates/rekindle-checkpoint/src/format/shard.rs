@@ -63,6 +63,27 @@ pub fn header<'a>(tensors: impl IntoIterator<Item = Listed<'a>>) -> Result<Vec<u
     Ok(header)
 }
 
+/// Where each chunk of a file starts and ends, in order. `None` if `header` does not describe a file
+/// of that size.
+pub fn chunk_ranges(header: &[u8], file_size: u64, chunk_size: usize) -> Option<Vec<(u64, u64)>> {
+    // The first eight bytes give the length of the JSON that follows.
+    let metadata: Metadata = serde_json::from_slice(header.get(8..)?).ok()?;
+    let data_start = header.len() as u64;
+    if file_size.checked_sub(data_start) != Some(metadata.data_len() as u64) {
+        return None;
+    }
+    let mut ranges = Vec::new();
+    for tensor in metadata.tensors().values() {
+        let (tensor_start, tensor_end) = tensor.data_offsets;
+        for start in (tensor_start..tensor_end).step_by(chunk_size) {
+            let end = tensor_end.min(start + chunk_size);
+            ranges.push((data_start + start as u64, data_start + end as u64));
+        }
+    }
+    ranges.sort_unstable();
+    Some(ranges)
+}
+
 fn invalid_header(problem: impl fmt::Display) -> Error {
     Error::invalid(format_args!("cannot write a safetensors header: {problem}"))
 }

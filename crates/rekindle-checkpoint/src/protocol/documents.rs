@@ -17,8 +17,17 @@ pub fn read<D: Document + DeserializeOwned>(
     key: &str,
 ) -> Result<Option<(Hash, D)>> {
     let Some(bytes) = storage.get(key, D::SIZE_LIMIT)? else { return Ok(None) };
-    match sealed::open(&bytes) {
-        Ok(opened) => Ok(Some(opened)),
+    parse(storage, key, &bytes).map(Some)
+}
+
+/// Likewise, for bytes that have been read from `key`.
+pub fn parse<D: Document + DeserializeOwned>(
+    storage: &Storage,
+    key: &str,
+    bytes: &[u8],
+) -> Result<(Hash, D)> {
+    match sealed::open(bytes) {
+        Ok(opened) => Ok(opened),
         Err(Flaw::Checksum) => {
             Err(storage.corrupt(key, "fails its checksum: it was damaged, cut short or edited"))
         }
@@ -40,11 +49,18 @@ pub fn read<D: Document + DeserializeOwned>(
 /// The manifest in the directory of `id` and its hash, if there is one.
 pub fn read_manifest(storage: &Storage, id: Id) -> Result<Option<(Hash, Manifest)>> {
     let key = id.manifest_key();
-    let Some((hash, manifest)) = read::<Manifest>(storage, &key)? else { return Ok(None) };
+    let Some(bytes) = storage.get(&key, Manifest::SIZE_LIMIT)? else { return Ok(None) };
+    parse_manifest(storage, id, &bytes).map(Some)
+}
+
+/// Likewise, for bytes that have been read from there.
+pub fn parse_manifest(storage: &Storage, id: Id, bytes: &[u8]) -> Result<(Hash, Manifest)> {
+    let key = id.manifest_key();
+    let (hash, manifest) = parse::<Manifest>(storage, &key, bytes)?;
     if let Err(problem) = manifest.validate(id) {
         return Err(storage.corrupt(&key, format_args!("is not valid: {problem}")));
     }
-    Ok(Some((hash, manifest)))
+    Ok((hash, manifest))
 }
 
 /// The log record with this number, if there is one.

@@ -10,7 +10,9 @@ use rekindle_runtime::warn;
 use crate::{
     ErrorKind, Result,
     base::threads,
-    format::{Entry, HISTORY, Id, LOG, MANIFEST, Manifest, POINTER, Record, segment, shard},
+    format::{
+        COPY_MARKER, Entry, HISTORY, Id, LOG, MANIFEST, Manifest, POINTER, Record, segment, shard,
+    },
     protocol::{
         expiry::committed_manifest,
         log::{History, Log, survey},
@@ -282,7 +284,7 @@ impl Sweeper {
             }
         }
         for name in self.storage.list("", None)? {
-            if staged_name(&name) == Some(POINTER) {
+            if matches!(staged_name(&name), Some(POINTER | COPY_MARKER)) {
                 self.storage.delete(&name)?;
             }
         }

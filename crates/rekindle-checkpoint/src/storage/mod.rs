@@ -15,6 +15,7 @@ mod secrets;
 
 use std::{
     fmt,
+    fs::File,
     io::{self, Read, Write},
     ops::Range,
     sync::Arc,
@@ -54,6 +55,11 @@ pub trait Backend: Send + Sync {
 
     /// The reader ends early if the object does.
     fn read(&self, key: &str, range: Range<u64>) -> io::Result<Box<dyn Read>>;
+
+    /// The file itself, if the store is a directory. It can still be read after it has been deleted.
+    fn open_file(&self, _key: &str) -> Option<io::Result<File>> {
+        None
+    }
 
     /// Makes an object appear whole and durably, or fails with `AlreadyExists`.
     fn create(&self, key: &str, bytes: &[u8]) -> io::Result<()>;
@@ -177,6 +183,12 @@ impl Storage {
             }
             result => self.found(key, result),
         }
+    }
+
+    pub fn put_atomically(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        let mut produce = |out: &mut dyn Write| out.write_all(bytes);
+        let uploaded = self.backend.upload_atomically(key, bytes.len() as u64, &mut produce);
+        uploaded.map_err(|error| self.failed("write", key, error))
     }
 
     pub fn delete(&self, key: &str) -> Result<()> {

@@ -4,6 +4,7 @@ mod background;
 mod best;
 mod by_hand;
 mod conformance;
+mod copy;
 mod damage;
 mod fallback;
 mod faults;

@@ -298,8 +298,9 @@ fn another_number_of_ranks_is_refused_in_mid_accumulation() -> Result<()> {
             for saved in save_on(&store, stored_ranks, |_| state(sum.clone())) {
                 saved?;
             }
-            let resume =
-                |_, ranks| writer(&store).resume_with_ranks(ranks, &mut state(None)).map(drop);
+            let resume = |_, ranks: Ranks<'_>| {
+                writer(&store).resume_with_ranks(ranks, &mut state(None)).map(drop)
+            };
             for resumed in job(live_ranks, resume) {
                 if sum.is_some() && stored_ranks != live_ranks {
                     fails(resumed, ErrorKind::Mismatch, "mid-accumulation");

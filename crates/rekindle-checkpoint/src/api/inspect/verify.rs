@@ -6,13 +6,12 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use safetensors::tensor::Metadata;
 use serde::Serialize;
 
 use crate::{
     CheckpointInfo, Error, ErrorKind, Pick, Result, Store,
     base::progress::Meter,
-    format::{Entry, Hash, Id},
+    format::{Entry, Hash, Id, shard},
     pipeline::restore::{Chunk, Stored},
     protocol::{
         expiry::retry_if_expired,
@@ -313,22 +312,7 @@ fn hash_file(stored: &Stored, key: &str, meter: &Meter) -> Result<Hashes> {
 fn chunk_ranges(stored: &Stored, key: &str) -> Result<Vec<(u64, u64)>> {
     let mut header = Vec::new();
     stored.check_file(key, &mut header)?;
-    let data_start = header.len() as u64;
-    let file_size = stored.manifest.files[key].size;
-    // The first eight bytes give the length of the JSON that follows.
-    let metadata = match serde_json::from_slice::<Metadata>(&header[8..]) {
-        Ok(metadata) if metadata.data_len() as u64 == file_size - data_start => metadata,
-        _ => return Err(stored.storage.corrupt(key, "is not a safetensors file")),
-    };
-
-    let chunk_size = stored.manifest.chunk_size;
-    let mut ranges = Vec::new();
-    for tensor in metadata.tensors().values() {
-        let (tensor_start, tensor_end) = tensor.data_offsets;
-        for start in (tensor_start..tensor_end).step_by(chunk_size) {
-            let end = tensor_end.min(start + chunk_size);
-            ranges.push((data_start + start as u64, data_start + end as u64));
-        }
-    }
-    Ok(ranges)
+    let manifest = &stored.manifest;
+    let ranges = shard::chunk_ranges(&header, manifest.files[key].size, manifest.chunk_size);
+    ranges.ok_or_else(|| stored.storage.corrupt(key, "is not a safetensors file"))
 }

@@ -11,7 +11,7 @@ use crate::{
     format::{Entry, Id, Kind, Record, record::CHAINED_SINCE},
     protocol::{
         documents::{read_manifest, read_record},
-        log::{History, Lineage, Log, survey::Survey},
+        log::{History, Lineage, Log, survey::Survey, unfinished},
     },
     storage::Storage,
 };
@@ -75,6 +75,9 @@ impl Store {
         let pinned_in_doubt = pin_those_before(last_in_doubt, &mut retained);
         known.last.seq = highest_seq(&survey);
         append_repair(storage, known, &retained)?;
+        if survey.complete_to.is_some() {
+            unfinished::end(storage)?;
+        }
         if let Some(seq) = last_in_doubt.filter(|_| !pinned_in_doubt.is_empty()) {
             warn(format_args!(
                 "{} is lost, and may have held a pin or a label. So {} checkpoints from before it are \

@@ -54,10 +54,12 @@ impl RestorePlan {
         stored.check_files_of(plan.sources())?;
         check_overlaps(&stored, plan.targets())?;
         if stored_ranks != rank.world_size() {
+            if plan.has_private_pending_update(live) {
+                return Err(ranks_changed_in_mid_accumulation(stored_ranks, rank.world_size()));
+            }
             let mut private = BTreeSet::from_iter(whole.manifest.private_names());
             private.extend(live.private_names());
             plan.reassign(private, options);
-            require_no_pending_update(&plan, stored_ranks, rank.world_size())?;
         }
         Ok(Self { stored, plan })
     }
@@ -124,18 +126,14 @@ impl RestorePlan {
 
 /// Each rank holds the gradients of its own batches until the update. With other ranks, some of those
 /// would be lost and others counted twice.
-fn require_no_pending_update(plan: &Plan, stored_ranks: usize, live_ranks: usize) -> Result<()> {
-    let reassigned = HashSet::<&String>::from_iter(&plan.report().reassigned);
-    if !plan.pending_names().any(|name| reassigned.contains(&name)) {
-        return Ok(());
-    }
+fn ranks_changed_in_mid_accumulation(stored_ranks: usize, live_ranks: usize) -> Error {
     let message = format_args!(
         "the checkpoint was saved by {stored_ranks} ranks in mid-accumulation, and this job has \
          {live_ranks}, so nothing was changed; end that update with {stored_ranks} ranks, go back to a \
          checkpoint between two updates with `rekindle rollback`, or restore only the weights"
     );
     let stored = format_args!("{stored_ranks}, in mid-accumulation");
-    Err(Error::mismatch(vec![Difference::new("ranks", stored, live_ranks)]).with_message(message))
+    Error::mismatch(vec![Difference::new("ranks", stored, live_ranks)]).with_message(message)
 }
 
 /// Views that share memory can only be restored if the checkpoint agrees on what they share.

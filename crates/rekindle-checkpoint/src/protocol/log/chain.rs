@@ -65,7 +65,8 @@ fn is_pointed_at(storage: &Storage, pointer: &Pointer, last: &Record) -> Result<
     Ok(read_if_sound(storage, pointer.seq)?.as_ref().is_some_and(names_head_of))
 }
 
-fn read_if_sound(storage: &Storage, seq: u64) -> Result<Option<Record>> {
+/// `None` if the record is missing or damaged.
+pub fn read_if_sound(storage: &Storage, seq: u64) -> Result<Option<Record>> {
     match read_record(storage, seq) {
         Err(error) if error.kind() == ErrorKind::Corrupt => Ok(None),
         read => read,

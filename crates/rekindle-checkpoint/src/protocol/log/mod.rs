@@ -9,6 +9,7 @@ mod lineage;
 mod misplaced;
 mod stray;
 pub mod survey;
+pub mod unfinished;
 
 use std::{io, thread, time::Duration};
 
@@ -41,28 +42,42 @@ pub struct Log {
     unsettled: Option<Record>,
     /// Whether the last record is ours, and therefore known to be durable.
     ends_with_ours: bool,
+    /// Whether a copy into the store has yet to finish. The log then stands still.
+    is_unfinished_copy: bool,
     dropped: Vec<Id>,
 }
 
 impl Log {
     /// Reads a store that has to be whole.
     pub fn read(storage: &Storage) -> Result<Self> {
-        Self::from_survey(storage, &Survey::take(storage)?)
+        Self::from_survey(storage, &Survey::of_complete_part(storage)?)
     }
 
     /// [`read`](Self::read), with a warning if the store may be a copy that stopped too soon.
     pub fn read_and_warn(storage: &Storage) -> Result<Self> {
-        let survey = Survey::take(storage)?;
+        let survey = Survey::of_complete_part(storage)?;
         let log = Self::from_survey(storage, &survey)?;
         survey.warn_of_uncommitted(storage, &log.history.last);
+        if log.is_unfinished_copy {
+            warn(format_args!(
+                "a copy into {storage} has not finished, so it is read as it was before"
+            ));
+        }
         Ok(log)
+    }
+
+    /// The log of a copy, whose records up to the end of `history` the caller has just made durable.
+    pub fn copied(storage: &Storage, history: History) -> Self {
+        let anchor = Some(Anchor::of(&history.last));
+        Self { anchor, ends_with_ours: true, ..Self::at(storage, history) }
     }
 
     fn from_survey(storage: &Storage, survey: &Survey) -> Result<Self> {
         let last = survey.last_record(storage)?;
         let anchor = last.as_ref().map(Anchor::of);
         let history = survey::replay(storage, last)?;
-        Ok(Self { anchor, ..Self::at(storage, history) })
+        let is_unfinished_copy = survey.complete_to.is_some();
+        Ok(Self { anchor, is_unfinished_copy, ..Self::at(storage, history) })
     }
 
     /// Goes on from a history that need not be in the store, as a repair does.
@@ -73,6 +88,7 @@ impl Log {
             anchor: None,
             unsettled: None,
             ends_with_ours: false,
+            is_unfinished_copy: false,
             dropped: Vec::new(),
         }
     }
@@ -117,6 +133,9 @@ impl Log {
 
     /// Reads what others have appended.
     pub fn catch_up(&mut self) -> Result<()> {
+        if self.is_unfinished_copy {
+            return Ok(());
+        }
         loop {
             let next = read_record(&self.storage, self.history.last.seq + 1)?;
             // Asked after the read, so that the record is known to be from the same store.
@@ -140,6 +159,9 @@ impl Log {
         &mut self,
         mut decide: impl FnMut(&History) -> Result<Option<Record>>,
     ) -> Result<bool> {
+        if self.is_unfinished_copy {
+            return Err(unfinished::refusal(&self.storage));
+        }
         self.settle()?;
         loop {
             let Some(draft) = decide(&self.history)? else { return Ok(false) };

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io};
 
 use rekindle_runtime::warn;
 
-use super::{History, chain, misplaced};
+use super::{History, chain, misplaced, unfinished};
 use crate::{
     Error, ErrorKind, Result,
     base::threads,
@@ -22,7 +22,7 @@ pub fn write_pointer(storage: &Storage, record: &Record) -> Result<()> {
     replaced.map_err(|error| storage.failed("write", POINTER, error))
 }
 
-fn read_pointer(storage: &Storage) -> Result<Option<Pointer>> {
+pub fn read_pointer(storage: &Storage) -> Result<Option<Pointer>> {
     match documents::read::<Pointer>(storage, POINTER) {
         Ok(found) => Ok(found.map(|(_, pointer)| pointer)),
         // It is not synced, so a power cut may spoil it.
@@ -36,6 +36,8 @@ pub struct Survey {
     pub pointer: Option<Pointer>,
     pub directories: Vec<Id>,
     pub records: BTreeSet<u64>,
+    /// While a copy into the store is unfinished, the last record from before it.
+    pub complete_to: Option<u64>,
 }
 
 impl Survey {
@@ -47,7 +49,24 @@ impl Survey {
         if records.is_empty() {
             misplaced::check(storage)?;
         }
-        Ok(Self { pointer, directories, records })
+        let complete_to = unfinished::complete_to(storage)?;
+        Ok(Self { pointer, directories, records, complete_to })
+    }
+
+    /// [`take`](Self::take), without what an unfinished copy has added.
+    pub fn of_complete_part(storage: &Storage) -> Result<Self> {
+        let mut survey = Self::take(storage)?;
+        match survey.complete_to {
+            None => {}
+            Some(0) => return Err(unfinished::refusal(storage)),
+            Some(end) => {
+                survey.pointer.take_if(|pointer| pointer.seq > end);
+                survey.directories.retain(|id| id.seq < end);
+                survey.records.retain(|seq| *seq < end);
+                survey.records.insert(end);
+            }
+        }
+        Ok(survey)
     }
 
     /// A checkpoint that is whole, but that the log ends just before. That is what a kill at the
@@ -126,6 +145,8 @@ pub fn last_record(storage: &Storage) -> Result<Option<Record>> {
     if let Ok(Some(pointer)) = read_pointer(storage)
         && let Some(&end) = records(storage, Some(pointer.seq.saturating_sub(1)))?.last()
         && end >= pointer.seq
+        // A copy writes the pointer after its last record.
+        && (end == pointer.seq || unfinished::complete_to(storage)?.is_none())
         && let record @ Record { head: Some(_), .. } = require(storage, end)?
     {
         let is_as_expected =
@@ -135,7 +156,7 @@ pub fn last_record(storage: &Storage) -> Result<Option<Record>> {
         }
         return Ok(Some(record));
     }
-    Survey::take(storage)?.last_record(storage)
+    Survey::of_complete_part(storage)?.last_record(storage)
 }
 
 /// The history, for a reader.

@@ -133,6 +133,10 @@ impl Backend for LocalBackend {
         Ok(Box::new(buffered::reader(file, range)?))
     }
 
+    fn open_file(&self, key: &str) -> Option<io::Result<File>> {
+        Some(File::open(self.base.join(key)))
+    }
+
     fn create(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
         self.stage(key, bytes, |file, staged, path| {
             file.sync_all()?;

@@ -120,11 +120,14 @@ impl Plan {
         }
     }
 
-    /// The `component:name` of each trainable variable tensor that will be read. Such a tensor is part
-    /// of an update under way, as a sum of gradients is.
-    pub fn pending_names(&self) -> impl Iterator<Item = String> {
-        let pending = self.allocations.iter().filter(|held| held.stored.role == Role::Trainable);
-        pending.map(|held| format!("{}:{}", held.component, held.name))
+    /// Whether it restores one rank's part of an update that is under way, such as a sum of gradients.
+    /// That is a trainable variable tensor in a private component of `live`.
+    pub fn has_private_pending_update(&self, live: &Live) -> bool {
+        self.allocations.iter().any(|allocation| {
+            let component = live.components.get(&allocation.live_component);
+            allocation.stored.role == Role::Trainable
+                && component.is_some_and(|live| live.is_private)
+        })
     }
 
     /// The component and name of each stored tensor that will be read, and which part of it.
