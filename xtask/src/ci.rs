@@ -54,9 +54,7 @@ pub fn run() -> Result<()> {
     })?;
     with_tool("scripts of repro", "lint/bin/python", repro::compile)?;
     with_tool("tests on MinIO and Azurite", "azurite", |_| {
-        servers::run_with_both(&mut cargo(
-            "test --workspace --tests -- --ignored minio azurite rclone",
-        ))
+        servers::run_with_both(&mut cargo("test --workspace --tests -- --ignored minio azurite"))
     })?;
     with_tool("torture", "minio", |_| torture::run(&torture::Args::SHORT))?;
     if mpi::is_installed() {

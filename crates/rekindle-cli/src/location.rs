@@ -98,6 +98,12 @@ impl Access {
         Self { options: if is_cloud { self.options.clone() } else { Vec::new() } }
     }
 
+    /// With further options, which win.
+    pub fn and(mut self, options: Vec<String>) -> Self {
+        self.options.extend(options);
+        self
+    }
+
     /// Transfers show a bar on a terminal.
     pub fn open(&self, location: &Location) -> Result<Store> {
         let options = self.options()?;

@@ -1,5 +1,6 @@
 //! The `rekindle` command. It only reads arguments and prints; the libraries do the work.
 
+mod copy;
 mod export;
 mod import;
 mod list;
@@ -53,6 +54,8 @@ enum Command {
     Export(export::Export),
     /// Bring in a PyTorch, Hugging Face or syvain checkpoint, or fork one of ours
     Import(import::Import),
+    /// Copy a store, or bring an earlier copy up to date
+    Copy(copy::Copy),
     /// Make an earlier checkpoint the head; this fences a running trainer
     Rollback(manage::Rollback),
     /// Keep a checkpoint whatever the rules say
@@ -98,6 +101,7 @@ impl Command {
             Self::Diff(diff) => diff.run(output),
             Self::Export(export) => export.run(output),
             Self::Import(import) => import.run(output),
+            Self::Copy(copy) => copy.run(output),
             Self::Rollback(rollback) => rollback.run(output),
             Self::Pin(pin) => pin.run(output),
             Self::Label(label) => label.run(output),

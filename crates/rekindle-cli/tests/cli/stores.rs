@@ -180,7 +180,7 @@ fn a_copy_opens_and_stray_files_are_left_alone(copy: &str) {
     let training = Training::new();
     let litter = "for d in . log checkpoints checkpoints/*; do echo > $d/.DS_Store; done
                   for f in log/*4.json checkpoints/*/manifest.json; do cp $f $f~; cp $f $f.bak; done";
-    shell(training.directory.path(), &format!("{copy} run copy@2; cd copy@2; {litter}"));
+    shell(training.directory.path(), &format!("{copy} run copy@2/; cd copy@2; {litter}"));
     let strays = || {
         shell(
             training.directory.path(),
@@ -199,9 +199,38 @@ fn a_copy_by_cp_opens() {
 }
 
 #[test]
-#[ignore = "needs rclone"]
-fn a_copy_by_rclone_opens() {
-    a_copy_opens_and_stray_files_are_left_alone("rclone --config '' copy");
+fn a_copy_by_our_own_command_opens() {
+    a_copy_opens_and_stray_files_are_left_alone(concat!(env!("CARGO_BIN_EXE_rekindle"), " copy"));
+}
+
+#[test]
+fn a_copy_is_updated_beside_its_trainer_and_takes_no_other_run() {
+    let mut training = Training::new();
+    assert_eq!(steps(&training.json("copy run backup", 0)["checkpoints"]), [10, 20, 30]);
+    assert!(training.can_save());
+    let printed = text(&training.output("copy run backup --quick").stdout);
+    assert!(printed.starts_with("Copied 2 files") && printed.contains("step 40"), "{printed}");
+    assert!(training.can_save());
+
+    shell(training.directory.path(), "rm run/checkpoints/step-00000010*/*.safetensors");
+    assert_eq!(training.json("copy run backup", 0)["ok"], true);
+    assert_eq!(training.json("verify backup --all", 0)["ok"], true);
+    assert_eq!(training.json("copy run second", 2)["ok"], false);
+
+    let other = Training::new().directory;
+    let refused = training.json(&format!("copy {}/run backup", other.path().display()), 1);
+    assert!(refused["error"].to_string().contains("another run"), "{refused}");
+}
+
+#[test]
+fn prune_says_what_it_spares_and_drops_that_when_forced() {
+    let training = Training::new();
+    training.json("rollback run@20", 0);
+    let pruned = training.json("prune run --keep-last 1", 0);
+    assert_eq!(steps(&pruned["dropped"]), [10]);
+    assert_eq!(pruned["spared"][0]["checkpoint"]["step"], 30);
+    assert!(text(&training.output("prune run --keep-last 1").stdout).contains("Spared step 30"));
+    assert_eq!(steps(&training.json("prune run --keep-last 1 --force", 0)["dropped"]), [30]);
 }
 
 #[test]
