@@ -149,14 +149,20 @@ impl Recorder {
     }
 
     /// What the attempt `id` descends from. With no parent, it is the root of a new run.
-    pub fn ancestry(&self, storage: &Storage, history: &History, id: Id) -> Result<Ancestry> {
+    pub fn ancestry(
+        &self,
+        storage: &Storage,
+        history: &History,
+        unlisted: &[Id],
+        id: Id,
+    ) -> Result<Ancestry> {
         let Some(Parent { entry: parent, .. }) = &self.parent else {
             return Ok(Ancestry { root: Some(id), except: Vec::new() });
         };
         let lineage = Lineage::trace(storage, parent, &history.retained)?;
         let last_step = self.went_back_to.unwrap_or(u64::MAX);
         let is_ancestor = |entry: &Entry| lineage.contains(entry) && entry.id.step <= last_step;
-        Ok(ancestry_among(&history.retained, parent.root(), is_ancestor))
+        Ok(ancestry_among(&history.retained, unlisted, parent.root(), is_ancestor))
     }
 
     /// The segments of the history so far, without what is unsaved.

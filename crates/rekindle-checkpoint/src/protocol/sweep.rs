@@ -67,6 +67,11 @@ impl Sweeper {
         self.is_forced = true;
     }
 
+    /// The whole checkpoints that the log does not list, and that stay all the same.
+    pub fn spared_ids(&self) -> Vec<Id> {
+        self.spared.keys().copied().collect()
+    }
+
     /// Spares reading a manifest that the caller has at hand.
     pub fn remember(&mut self, manifest: &Manifest) {
         self.borrowed.insert(manifest.id, borrowed_by(manifest));
@@ -150,13 +155,14 @@ impl Sweeper {
         Ok(())
     }
 
-    /// Of this log's unlisted checkpoints, only the furthest stays, until the run has come as far.
+    /// Of this log's unlisted checkpoints, the newest and the furthest stay until the run has come as far.
     fn release_redone(&mut self, history: &History) {
         let own = self.spared.iter().filter(|(_, spared)| spared.owner == Owner::ThisLog);
-        let furthest = own.map(|(id, _)| *id).max_by_key(|id| id.step);
-        let kept = furthest.filter(|id| is_ahead_of(*id, history.head().map(Arc::as_ref)));
+        let mut ahead = Vec::from_iter(own.map(|(id, _)| *id));
+        ahead.retain(|id| is_ahead_of(*id, history.head().map(Arc::as_ref)));
+        let kept = [ahead.last().copied(), ahead.iter().copied().max_by_key(|id| id.step)];
         let is_released = |id: &Id, spared: &mut Spared| match spared.owner {
-            Owner::ThisLog => self.is_forced || Some(*id) != kept,
+            Owner::ThisLog => self.is_forced || !kept.contains(&Some(*id)),
             Owner::Unknown => self.is_forced,
             Owner::AnotherLog => false,
         };

@@ -145,7 +145,7 @@ impl Writer {
 
     /// What the attempt `id` descends from.
     pub fn ancestry(&self, id: Id) -> Result<Ancestry> {
-        self.recorder.ancestry(self.storage(), self.history(), id)
+        self.recorder.ancestry(self.storage(), self.history(), &self.sweeper.spared_ids(), id)
     }
 
     /// Writes what is new in the history of metrics, and returns all its segments. If only that

@@ -81,13 +81,16 @@ impl Lineage {
 }
 
 /// The ancestry of a new checkpoint in the run of `root`, given which of `retained` it descends from.
+/// It descends from none of the `unlisted`, which a repair may yet add to those.
 pub fn ancestry_among(
     retained: &[Arc<Entry>],
+    unlisted: &[Id],
     root: Option<Id>,
     is_ancestor: impl Fn(&Entry) -> bool,
 ) -> Ancestry {
     let same_run = retained.iter().filter(|entry| entry.root() == root);
     let mut placed = Vec::from_iter(same_run.map(|entry| (entry.id, is_ancestor(entry))));
+    placed.extend(unlisted.iter().map(|id| (*id, false)));
     placed.sort_unstable();
 
     let mut except = Vec::new();
