@@ -8,6 +8,7 @@ mod copy;
 mod damage;
 mod fallback;
 mod faults;
+mod forgetful;
 mod fork;
 mod format;
 mod inspect;
