@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Each store, the directory in it to damage, and a line that the reader has to print.
-const CASES: [(&str, &str, &str); 3] = [
+const CASES: [(&str, &str, &str); 4] = [
     // Sliced along an inner dimension, so its slices interleave.
     (
         "format-1-ranks",
@@ -23,6 +23,8 @@ const CASES: [(&str, &str, &str); 3] = [
     // The run went back from step 20.
     ("format-2", "history", "'loss' has 8 values, and is 0.125 at step 8"),
     ("format-2", "checkpoints", "'val/loss' has 3 values, and is 0.5 at step 7"),
+    // Only the log holds the last value.
+    ("format-3", "history", "'val/loss' has 2 values, and is 0.25 at step 6"),
 ];
 
 pub fn check(python: PathBuf) -> Result<()> {

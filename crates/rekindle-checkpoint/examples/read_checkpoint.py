@@ -60,6 +60,9 @@ def read_history(store: Path, segments: list[dict[str, Any]]) -> dict[str, dict[
 
 def main(store: Path) -> None:
     records = sorted(store.glob("log/" + "[0-9]" * 20 + ".json"))
+    if (store / "copy.json").exists():
+        complete_to = unseal(store / "copy.json")["complete_to"]
+        records = [path for path in records if int(path.stem) <= complete_to]
     if not records or (head := unseal(records[-1])["head"]) is None:
         sys.exit(f"{store} holds no checkpoint")
     manifest = unseal(store / "checkpoints" / head["id"] / "manifest.json", head["manifest"])

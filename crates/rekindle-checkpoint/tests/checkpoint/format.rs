@@ -12,6 +12,8 @@ const RANKS_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures
 
 const METRICS_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-2");
 
+const RULES_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-3");
+
 /// Its second checkpoint reuses a shard of the first.
 fn state(step: u64) -> Components<'static> {
     let rng = Rng::seeded(7);
@@ -125,42 +127,80 @@ fn format_2_has_its_history_and_can_be_continued() -> Result<()> {
 }
 
 #[test]
-#[ignore = "writes the fixture for a new format version; never run it over a released one"]
-fn write_fixture() -> Result<()> {
-    assert!(!Path::new(FIXTURE).exists());
-    let mut run = writer(&Store::open(FIXTURE)?).resume(&mut state(0))?;
-    run.save(&state(1))?;
-    run.save_with(&state(2), &SaveOptions::new().label("second").metric("loss", 0.25).pin())?;
+fn format_3_has_its_rules_its_ancestry_and_its_late_values() -> Result<()> {
+    let copy = copy_of(RULES_FIXTURE)?;
+    let store = Store::open(&copy)?;
+    assert!(store.verify_all()?.damage.is_empty());
+    let listed = store.list()?;
+    let marks = listed.iter().map(|info| (info.step, info.abandoned, info.rules.len()));
+    assert_eq!(Vec::from_iter(marks), [(2, false, 2), (20, true, 2), (4, false, 2), (6, false, 2)]);
+    assert_eq!(store.checkpoint(&Pick::Lowest("val/loss".into()))?.info().step, 6);
+
+    let mut state = Recording::new();
+    let mut run = writer(&store).keep_last(1).resume(&mut state)?;
+    for step in [21, 22] {
+        run.save(state.train_to(step))?;
+    }
+    assert_eq!(steps(store.list()?), [2, 6, 22]);
+    let mut expected = curve_up_to(22);
+    expected.insert(4, "val/loss", 0.5);
+    expected.insert(6, "val/loss", 0.25);
+    expected.insert_event(state::Event::new(4, "skipped", "batch 4"));
+    assert_eq!(run.history()?, expected);
     Ok(())
 }
 
 #[test]
-#[ignore = "likewise"]
-fn write_ranks_fixture() {
-    assert!(!Path::new(RANKS_FIXTURE).exists());
-    job(3, |rank, ranks| {
-        let store = Store::open(RANKS_FIXTURE).unwrap();
-        let mut run = writer(&store).resume_with_ranks(ranks, &mut ranked_state(rank, 0)).unwrap();
-        run.save(&ranked_state(rank, 1)).unwrap();
-        run.finish(&ranked_state(rank, 2)).unwrap();
-    });
+fn a_store_of_each_format_is_copied_whole() -> Result<()> {
+    for fixture in [FIXTURE, RANKS_FIXTURE, METRICS_FIXTURE, RULES_FIXTURE] {
+        let (original, copy) = (Store::open(fixture)?, Store::memory());
+        assert_eq!(original.copy_to(&copy, &CopyOptions::new())?.checkpoints, original.list()?);
+        assert_eq!(copy.verify_all()?.damage, []);
+    }
+    Ok(())
 }
 
 #[test]
-#[ignore = "likewise"]
-fn write_metrics_fixture() -> Result<()> {
-    assert!(!Path::new(METRICS_FIXTURE).exists());
-    let store = Store::open(METRICS_FIXTURE)?;
+fn no_save_drops_a_checkpoint_of_formats_1_and_2_and_a_prune_spares_the_marked_one() -> Result<()> {
+    // The first has a pin, and the second a label that was given by hand.
+    for (fixture, marked_step) in [(FIXTURE, 2), (METRICS_FIXTURE, 8)] {
+        let copy = copy_of(fixture)?;
+        let store = Store::open(&copy)?;
+        let mut expected = steps(store.list()?);
+        let mut run = start(writer(&store).keep_last(1).allow_partial());
+        for step in [30, 31] {
+            run.save(&Model::at(step))?;
+        }
+        expected.push(31);
+        assert_eq!(steps(store.list()?), expected);
+
+        store.prune(&[Keep::Last(1)])?;
+        assert_eq!(steps(store.list()?), [marked_step, 31]);
+        assert_eq!(store.verify_all()?.damage, []);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "writes the fixture for a new format version; never run it over a released one"]
+fn write_fixture() -> Result<()> {
+    assert!(!Path::new(RULES_FIXTURE).exists());
+    let store = Store::open(RULES_FIXTURE)?;
+    let checkpointer = || writer(&store).keep_last(2).keep(Keep::Lowest(1, "val/loss".into()));
     let mut state = Recording::new();
-    let mut run = writer(&store).keep_last(2).resume(&mut state)?;
-    state.metrics.record(2, "val/loss", 3.)?;
-    state.metrics.record(4, "val/loss", f64::INFINITY)?;
+    let mut run = checkpointer().resume(&mut state)?;
+    run.save(state.train_to(2))?;
+    store.label(&Pick::Head, Some("mine"))?;
     state.metrics.note(4, "skipped", "batch 4")?;
+    state.metrics.record(4, "val/loss", 0.5)?;
     run.save(state.train_to(4))?;
     run.save(state.train_to(20))?;
-    store.checkpoint(&Pick::Step(4))?.restore(&mut state)?;
-    state.metrics.record(7, "val/loss", 0.5)?;
-    run.save(state.train_to(8))?;
-    store.label(&Pick::Head, Some("later"))?;
+    store.rollback(&Pick::Step(4))?;
+
+    let mut state = Recording::new();
+    let mut run = checkpointer().resume(&mut state)?;
+    run.save(state.train_to(6))?;
+    state.metrics.record(6, "val/loss", 0.25)?;
+    run.wait()?;
     Ok(())
 }
