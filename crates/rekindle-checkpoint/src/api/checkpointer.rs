@@ -106,7 +106,8 @@ impl Checkpointer {
         self.keep(Keep::Last(count))
     }
 
-    /// Adds a rule for what to keep. With none, everything is kept.
+    /// Adds a rule for what to keep. With none, everything is kept. No rule drops what the rules of an
+    /// earlier start have kept; see [`Keep`].
     pub fn keep(mut self, rule: Keep) -> Self {
         self.config.keep.push(rule);
         self

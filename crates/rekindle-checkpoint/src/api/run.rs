@@ -56,7 +56,8 @@ impl Run {
     }
 
     /// Starts a [background save](Self::save_in_background) if one is due, and returns whether it
-    /// did. Call it after every step: it also reports an earlier save's failure as soon as that
+    /// did. A save is also due when a value has been recorded that a [`Keep`](crate::Keep) rule would
+    /// keep. Call it after every step: it also reports an earlier save's failure as soon as that
     /// is known.
     ///
     /// # Errors

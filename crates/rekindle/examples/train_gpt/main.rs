@@ -35,7 +35,7 @@ struct Args {
     /// Steps between saves
     #[arg(long, value_name = "N", default_value_t = 50)]
     save_every: u64,
-    /// How many checkpoints to keep
+    /// How many checkpoints to keep; a lower number spares those from earlier starts
     #[arg(long, value_name = "N", default_value_t = 3)]
     keep: usize,
     /// Decides the first weights, the order of the samples and the dropout masks
