@@ -89,14 +89,15 @@ pub fn full(programs: &Programs) -> Result<String> {
         ensure!(place.require_sound(Some(3))? == Some(3), "it saved on a full disk");
     }
 
-    // The error advises a prune, and says that a prune needs a few kilobytes itself.
-    fill_disk(&filler, 0)?;
-    let refusal = place.try_rekindle("prune --keep-last 1", "")?.json;
-    ensure!(refusal.to_string().contains("the disk is full"), "with no room, prune said {refusal}");
-    ensure!(place.checkpoints()?.len() == 2, "a prune that failed has dropped a checkpoint");
     fill_disk(&filler, 32 << 10)?;
     train(1, 4)?.fail("`rekindle prune STORE --keep-last 1`")?;
+    // The prune that it advises needs no byte for itself.
+    fill_disk(&filler, 0)?;
     place.rekindle("prune --keep-last 1", "")?;
+    ensure!(place.require_sound(Some(3))? == Some(3), "the prune has cost the head");
+    // A save needs a little more than the checkpoint that has gone.
+    let size = fs::metadata(&filler)?.len();
+    File::options().write(true).open(&filler)?.set_len(size - (32 << 10))?;
     train(1, 4)?.finish().context("the advised prune has made no room for a save")?;
 
     fs::remove_file(filler)?;

@@ -101,7 +101,7 @@ pub fn toggle_pin(scene: &mut Scene, target: &Checkpoint) -> Result<()> {
     require_outcome(scene, &reply, true)
 }
 
-/// With no rule, a prune deletes only what nothing needs. An unreadable manifest makes it fail.
+/// With no rule, a prune deletes only what nothing needs.
 fn sweep(scene: &mut Scene) -> Result<()> {
     run_without_dropping(scene, "prune", "")?;
     Ok(())

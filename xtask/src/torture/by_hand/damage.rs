@@ -80,6 +80,14 @@ impl Damage {
         Ok(())
     }
 
+    /// A trainer writes a damaged shard again, if it still holds its tensors.
+    pub fn forget_mended(&mut self) {
+        let is_as_it_was = |key: &str, harmed: &Harmed| {
+            fs::read(self.store.join(key)).is_ok_and(|bytes| bytes == harmed.original)
+        };
+        self.files.retain(|key, harmed| !is_as_it_was(key, harmed));
+    }
+
     /// After a repair, no earlier record is needed.
     pub fn forget_log(&mut self) {
         self.files.retain(|key, _| !key.starts_with("log/"));

@@ -1,8 +1,7 @@
 //! Files are deleted, damaged and put back by hand, between and under trainers and commands.
 //!
 //! The rule: a save that was reported can be restored unless it was touched afterwards, and no
-//! command deletes the last sound checkpoint. A bit that flips in a reused shard is outside it,
-//! since a save does not read that shard; `verify` and `prune` have to find it.
+//! command deletes the last sound checkpoint.
 
 mod commands;
 mod damage;

@@ -42,6 +42,7 @@ impl<'a> Scene<'a> {
     /// Returns the view that it has replaced.
     pub fn refresh(&mut self) -> Result<View> {
         let before = self.view.clone();
+        self.damage.forget_mended();
         self.view.refresh(&self.place, &self.damage)?;
         Ok(before)
     }

@@ -51,11 +51,6 @@ pub fn harm_under_trainer(scene: &mut Scene, rng: &mut Rng) -> Result<()> {
     trainer.await_step(head.step + 3)?;
     let before = kill(scene, trainer)?;
     require_new_ones_sound(scene, &before)?;
-    // Saves cannot see a flipped bit in a shard that they reuse, so the rule does not hold then.
-    if scene.damage.harm_to(reused) == Some(Harm::FlipBit) {
-        commands::verify(scene)?;
-        return commands::prune(scene, 1);
-    }
     scene.view.require_no_loss_since(&before)
 }
 
@@ -131,10 +126,7 @@ fn kill(scene: &mut Scene, trainer: Trainer) -> Result<View> {
 /// Nothing has touched a checkpoint that is newer than `before`, so it has to be sound.
 fn require_new_ones_sound(scene: &Scene, before: &View) -> Result<()> {
     for new in scene.view.0.iter().filter(|checkpoint| before.find(&checkpoint.id).is_none()) {
-        for key in &new.bad_files {
-            let is_unseen = new.reuses(key) && scene.damage.harm_to(key) == Some(Harm::FlipBit);
-            ensure!(is_unseen, "{} was committed, but needs {key}, which is damaged", new.id);
-        }
+        ensure!(new.is_sound(), "{} was committed, but needs {:?}", new.id, new.bad_files);
     }
     Ok(())
 }
