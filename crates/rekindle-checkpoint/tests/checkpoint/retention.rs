@@ -263,3 +263,19 @@ fn pinning_the_head_takes_the_new_one_if_a_commit_comes_between() -> Result<()> 
     assert!(pinned.pinned && pinned.step == 2, "{pinned:?}");
     Ok(())
 }
+
+#[test]
+fn abandoned_work_keeps_the_places_that_the_line_of_the_head_has_not_filled() -> Result<()> {
+    let store = Store::memory();
+    let mut run = start(writer(&store).keep_last(5));
+    for step in [10, 20, 30, 40] {
+        run.save(&Model::at(step))?;
+    }
+    store.rollback(&Pick::Step(10))?;
+    let mut run = start(writer(&store).keep_last(5));
+    for (step, expected) in [(11, &[20, 30, 40][..]), (12, &[30, 40]), (13, &[40]), (14, &[40])] {
+        run.save(&Model::at(step))?;
+        assert_eq!(abandoned(&store), expected);
+    }
+    Ok(())
+}

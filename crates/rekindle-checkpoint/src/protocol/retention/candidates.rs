@@ -55,7 +55,10 @@ impl<'a> Candidates<'a> {
         for rule in rules.into_iter().filter(|rule| select(rule)) {
             let winners: HashSet<Id> = match rule {
                 // Any later checkpoint takes the place of an earlier one.
-                Rule::Last(_) => self.kept_among(rule, &self.line).into_iter().collect(),
+                Rule::Last(count) => {
+                    let on_line = self.kept_among(rule, &self.line);
+                    on_line.into_iter().chain(self.in_spare_places(*count)).collect()
+                }
                 _ => {
                     fields.iter().flat_map(|field| self.kept_among_protected(rule, field)).collect()
                 }
@@ -109,6 +112,14 @@ impl<'a> Candidates<'a> {
     fn is_unmatched_work(&self, entry: &Entry) -> bool {
         !self.lineage.contains(entry)
             && (self.is_of_another_run(entry) || is_ahead_of(entry.id, self.head()))
+    }
+
+    /// While the head's line has fewer than `count` checkpoints, the newest unmatched work makes it up.
+    fn in_spare_places(&self, count: usize) -> impl Iterator<Item = Id> {
+        let newest_first = oldest_first(self.retained).into_iter().rev();
+        let unmatched =
+            newest_first.filter(|entry| !entry.damaged && self.is_unmatched_work(entry));
+        unmatched.take(count.saturating_sub(self.line.len())).map(|entry| entry.id)
     }
 
     /// The sets within which checkpoints compete: the head's line, and each run's unmatched work.
