@@ -39,6 +39,7 @@ pub struct Sweeper {
     /// Whole checkpoints that are not retained, and stay all the same.
     spared: BTreeMap<Id, Spared>,
     is_forced: bool,
+    keeps_segments: bool,
 }
 
 struct Spared {
@@ -59,12 +60,18 @@ impl Sweeper {
             unreadable: HashSet::new(),
             spared: BTreeMap::new(),
             is_forced: false,
+            keeps_segments: false,
         }
     }
 
     /// Has it spare no unlisted checkpoint, unless that is known to be another store's.
     pub fn force(&mut self) {
         self.is_forced = true;
+    }
+
+    /// Has it delete no part of the history of metrics.
+    pub fn keep_segments(&mut self) {
+        self.keeps_segments = true;
     }
 
     /// The whole checkpoints that the log does not list, and that stay all the same.
@@ -136,7 +143,7 @@ impl Sweeper {
             }
         }
 
-        due_segments.retain(|id| !needed.contains(&segment::key(*id)));
+        due_segments.retain(|id| !self.keeps_segments && !needed.contains(&segment::key(*id)));
         threads::map(workers, &due_segments, |id, _| self.storage.delete(&segment::key(*id)))?;
         for id in &due_segments {
             self.loose_segments.remove(id);

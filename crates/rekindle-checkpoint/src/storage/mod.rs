@@ -140,18 +140,25 @@ pub struct Storage {
     pub backend: Arc<dyn Backend>,
     pub observer: Option<Observer>,
     name: Arc<str>,
+    /// Whether a copy is writing to it. A prune would then make it a store of its own.
+    is_copy: bool,
 }
 
 impl Storage {
     pub fn new(name: impl fmt::Display, backend: impl Backend + 'static) -> Self {
         let name = name.to_string().into();
-        Self { backend: Arc::new(backend), observer: None, name }
+        Self { backend: Arc::new(backend), observer: None, name, is_copy: false }
     }
 
     /// The storage whose base is the directory `name` of this one.
     pub fn within(&self, name: &str) -> Self {
         let backend = self.backend.within(name);
-        Self { backend, observer: self.observer.clone(), name: self.locate(name).into() }
+        Self { backend, name: self.locate(name).into(), ..self.clone() }
+    }
+
+    /// The same storage, with advice that suits the destination of a copy.
+    pub fn as_copy(&self) -> Self {
+        Self { is_copy: true, ..self.clone() }
     }
 
     pub fn profile(&self) -> Profile {
@@ -225,6 +232,10 @@ impl Storage {
         let mut kind = ErrorKind::Unavailable;
         let mut is_outage = false;
         let advice = match error.kind() {
+            Io::StorageFull | Io::QuotaExceeded if self.is_copy => {
+                "the disk is full: a copy needs room for its old checkpoints and the new ones, so delete \
+                 other files or prune the source, and copy again"
+            }
             // A lower `keep_last` would not help: nothing is dropped until a save has succeeded.
             Io::StorageFull | Io::QuotaExceeded => {
                 "the disk is full: make room for one more checkpoint, by deleting other files or \

@@ -247,14 +247,16 @@ fn a_quick_update_does_not_read_the_shards_of_earlier_copies() -> Result<()> {
 
 #[test]
 fn a_damaged_head_does_not_replace_a_sound_copy() -> Result<()> {
-    let (directory, backup) = (tempdir()?, Store::memory());
+    let (directory, client) = (tempdir()?, Flaky::default());
+    let backup = client.store();
     let store = Store::open(&directory)?;
     train(&store, [1, 2])?;
     let _ = copy(&store, &backup)?;
     let saved = train(&store, [3, 4])?;
     flip_last_bit(&weight_shard(&directory, &saved[1]));
+    let before = client.contents();
     fails(copy(&store, &backup), ErrorKind::Corrupt, "`model:weight`");
-    assert_is_whole_at(&backup, 2);
+    assert_eq!(client.contents(), before);
 
     store.rollback(&Pick::Step(3))?;
     let damage = copy(&store, &backup)?.damage;
@@ -276,20 +278,102 @@ fn a_damaged_history_does_not_keep_the_weights_from_being_copied() -> Result<()>
 }
 
 #[test]
-fn a_repaired_store_is_copied_with_the_gap_in_its_log() -> Result<()> {
-    let (directory, backup) = (tempdir()?, Store::memory());
+fn the_copy_keeps_its_segments_while_the_one_that_replaces_them_is_damaged() -> Result<()> {
+    let (directory, backup) = (tempdir()?, Flaky::default());
     let store = Store::open(&directory)?;
-    train(&store, [1, 2])?;
-    let _ = copy(&store, &backup)?;
-    train(&store, [3, 4])?;
-    fs::write(record_path(&directory, 5), "spoilt")?;
-    fails(copy(&store, &backup), ErrorKind::Corrupt, "5.json");
-    assert_is_whole_at(&backup, 2);
+    train(&store, 1..=3)?;
+    let _ = copy(&store, &backup.store())?;
+    let before = backup.keys("history");
+    train(&store, 4..=35)?;
+    let merged = files(directory.path().join("history")).into_keys().next().unwrap();
+    flip_last_bit(&merged);
+    assert_ne!(copy(&store, &backup.store())?.damage, []);
+    // The trainer now marks it as lost.
+    train(&store, [36, 37])?;
+    assert_eq!(copy(&store, &backup.store())?.damage, []);
+    assert!(before.iter().all(|key| backup.keys("history").contains(key)));
 
-    store.repair(&Pick::Head)?;
-    for backup in [backup, Store::memory()] {
+    flip_last_bit(&merged);
+    let _ = copy(&store, &backup.store())?;
+    assert_eq!(backup.store().history(&Pick::Head)?, curve_up_to(37));
+    Ok(())
+}
+
+#[test]
+fn damage_to_an_old_record_of_the_source_stops_no_copy() -> Result<()> {
+    // The copy ends on record 3.
+    for seq in 2..=5 {
+        let (directory, backup) = (tempdir()?, Store::memory());
+        let store = Store::open(&directory)?;
+        train(&store, [1, 2])?;
         let _ = copy(&store, &backup)?;
-        assert_is_whole_at(&backup, 4);
+        train(&store, [3, 4])?;
+        fs::write(record_path(&directory, seq), "spoilt")?;
+        let damage = copy(&store, &backup)?.damage;
+        assert_eq!(damage.iter().any(|damage| damage.message.contains("--repair")), seq > 3);
+        assert_eq!(head_step(&backup)?, Some(4));
+
+        store.repair(&Pick::Head)?;
+        for backup in [backup, Store::memory()] {
+            assert_eq!(copy(&store, &backup)?.damage, []);
+            assert_is_whole_at(&backup, 4);
+        }
     }
+    Ok(())
+}
+
+#[test]
+fn tries_that_fail_on_a_full_disk_leave_no_more_and_more_behind() -> Result<()> {
+    let (store, backup) = (Store::memory(), Flaky::default());
+    train(&store, [1, 2])?;
+    let _ = copy(&store, &backup.store())?;
+    let before = backup.keys("checkpoints").len();
+    backup.on_call(|call| {
+        (call.op == Op::Put && call.key.ends_with("manifest.json")).then_some(Fault::Full)
+    });
+    for steps in [[3, 4], [5, 6], [7, 8]] {
+        train(&store, steps)?;
+        fails(copy(&store, &backup.store()), ErrorKind::Unavailable, "prune the source");
+        assert_eq!(backup.keys("checkpoints").len(), before + 2);
+    }
+    Ok(())
+}
+
+#[test]
+fn what_the_source_has_dropped_goes_from_the_copy_even_if_it_is_ahead() -> Result<()> {
+    let (source, backup) = (Flaky::default(), Flaky::default());
+    train(&source.store(), [1, 2])?;
+    let _ = copy(&source.store(), &backup.store())?;
+    source.store().rollback(&Pick::Step(1))?;
+    source.store().drop_checkpoint(&Pick::Step(2))?;
+    let _ = copy(&source.store(), &backup.store())?;
+    assert_eq!(backup.contents(), source.contents());
+    Ok(())
+}
+
+#[test]
+fn a_folder_of_runs_is_not_made_a_store() -> Result<()> {
+    let (store, folder) = (Store::memory(), tempdir()?);
+    train(&store, [1])?;
+    let _ = copy(&store, &Store::open(folder.path().join("first"))?)?;
+    fails(copy(&store, &Store::open(&folder)?), ErrorKind::InvalidInput, "folder of runs");
+    assert_eq!(fs::read_dir(&folder)?.count(), 1);
+    Ok(())
+}
+
+#[test]
+fn a_copy_of_a_store_onto_itself_leaves_a_save_in_flight_alone() -> Result<()> {
+    let client = Flaky::default();
+    let mut run = start(writer(&client.store()));
+    run.save(&Model::at(1))?;
+    let same = client.other().store();
+    client.on_call(move |call| {
+        if call.op == Op::Create {
+            assert_eq!(copy(&same, &same).unwrap().files_written, 0);
+        }
+        None
+    });
+    run.save(&Model::at(2))?;
+    assert_eq!(client.other().store().verify_all()?.damage, []);
     Ok(())
 }

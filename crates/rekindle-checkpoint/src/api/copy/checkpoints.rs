@@ -15,7 +15,8 @@ use crate::{
     Damage, Error, ErrorKind, Result,
     base::threads,
     format::{
-        CHECKPOINTS, Entry, HISTORY, Id, MANIFEST, Manifest, sealed::Document, segment, shard,
+        CHECKPOINTS, Entry, HISTORY, Id, MANIFEST, Manifest, Record, sealed::Document, segment,
+        shard,
     },
     pipeline::restore::Stored,
     protocol::{
@@ -31,7 +32,11 @@ pub struct Copier<'a> {
     from: &'a Storage,
     to: &'a Storage,
     is_quick: bool,
-    /// The keys that `to` had at the start.
+    /// What came after this record was added by copies that have not finished.
+    last_before: Option<Record>,
+    /// Whether part of the history of metrics could not be copied.
+    pub lacks_a_segment: bool,
+    /// The keys of our files that `to` had at the start.
     present: HashSet<String>,
     /// The size of each file that has been written since.
     written: Mutex<BTreeMap<String, u64>>,
@@ -50,7 +55,12 @@ type Lost = BTreeMap<String, Error>;
 
 impl<'a> Copier<'a> {
     /// Lists `to`, and deletes the parts of files that an interrupted copy has left there.
-    pub fn new(from: &'a Storage, to: &'a Storage, is_quick: bool) -> Result<Self> {
+    pub fn new(
+        from: &'a Storage,
+        to: &'a Storage,
+        last_before: Option<Record>,
+        is_quick: bool,
+    ) -> Result<Self> {
         let mut directories = Vec::from_iter(survey::directories(to)?.iter().map(Id::directory));
         directories.push(HISTORY.to_owned());
         let list = |directory: &String, _: &mut _| to.list(directory, None);
@@ -62,14 +72,17 @@ impl<'a> Copier<'a> {
                 let key = format!("{directory}/{name}");
                 if staged_name(&name).is_some_and(is_ours) {
                     to.delete(&key)?;
+                } else if is_ours(&name) {
+                    present.insert(key);
                 }
-                present.insert(key);
             }
         }
         Ok(Self {
             from,
             to,
             is_quick,
+            last_before,
+            lacks_a_segment: false,
             present,
             written: Mutex::default(),
             checked: Mutex::default(),
@@ -83,8 +96,8 @@ impl<'a> Copier<'a> {
     }
 
     /// Returns the damage that has kept files out of the copy, or fails if the head's tensors are
-    /// among them.
-    pub fn copy(&mut self, history: &History) -> Result<Vec<Damage>> {
+    /// among them. Unless the copy `is_marked`, it may be the source itself, and nothing is deleted.
+    pub fn copy(&mut self, history: &History, is_marked: bool) -> Result<Vec<Damage>> {
         let mut lost = Lost::new();
         let open = |entry: &Arc<Entry>, _: &mut _| keep_damage(self.open(entry));
         let results = threads::map(self.from.profile().readers, &history.retained, open)?;
@@ -97,6 +110,11 @@ impl<'a> Copier<'a> {
         }
 
         let needed = needed_by(&checkpoints);
+        if is_marked {
+            let manifests = history.retained.iter().map(|entry| entry.id.manifest_key());
+            let files = needed.iter().map(|file| file.key.clone());
+            self.delete_added(&manifests.chain(files).collect())?;
+        }
         let mut absent = Vec::from_iter(&needed);
         absent.retain(|file| !self.has(&file.key));
         self.write(&absent, &mut lost)?;
@@ -108,6 +126,7 @@ impl<'a> Copier<'a> {
                 .corrupt(&file.key, "is damaged each time it is written; check that store"));
         }
 
+        self.lacks_a_segment = lost.keys().any(|key| key.starts_with(HISTORY));
         let damage = self.report(history, &checkpoints, &lost)?;
         // Each manifest comes last, since it makes its directory a checkpoint.
         threads::map(self.to.profile().writers, &checkpoints, |opened, _| {
@@ -116,6 +135,29 @@ impl<'a> Copier<'a> {
         self.to.sync_directory(CHECKPOINTS)?;
         self.to.sync_directory("")?;
         Ok(damage)
+    }
+
+    /// Deletes what unfinished copies have added, except `needed`. Otherwise each try would leave more
+    /// behind, and could fill the disk.
+    pub fn delete_added(&mut self, needed: &HashSet<String>) -> Result<()> {
+        let Some(last_before) = &self.last_before else { return Ok(()) };
+        let mut keys =
+            Vec::from_iter(self.present.iter().chain(self.written.get_mut().keys()).cloned());
+        keys.retain(|key| {
+            !needed.contains(key) && save_of(key).is_some_and(|id| last_before.precedes(id))
+        });
+        // Without its manifest, what is left can never pass for a checkpoint.
+        keys.sort_by_key(|key| !key.ends_with(MANIFEST));
+        for key in keys {
+            self.to.delete(&key)?;
+            if let Some((id, _)) = Id::split_key(&key) {
+                self.to.backend.remove_directory(&id.directory());
+            }
+            self.present.remove(&key);
+            self.written.get_mut().remove(&key);
+            self.checked.get_mut().remove(&key);
+        }
+        Ok(())
     }
 
     fn has(&self, key: &str) -> bool {
@@ -229,12 +271,19 @@ impl<'a> Copier<'a> {
             if let Some(opened) =
                 checkpoints.iter().find(|opened| opened.stored.entry.id == entry.id)
             {
-                keys.extend(files_of(&opened.stored).map(|file| file.key));
+                let manifest = &opened.stored.manifest;
+                keys.extend(manifest.files.keys().cloned());
+                // A writer has reported a lost one already.
+                let segments = manifest.history.iter().filter(|segment| !segment.lost);
+                keys.extend(segments.map(|segment| segment::key(segment.id)));
             }
             for (key, error) in keys.iter().filter_map(|key| lost.get_key_value(key)) {
                 if Some(entry.id) == head && key.starts_with(CHECKPOINTS) {
-                    let advice =
-                        format_args!("the head was not copied, and {} has lost nothing", self.to);
+                    let advice = format_args!(
+                        "that is the head, so {} has lost nothing and gained nothing; first `rekindle rollback` the \
+                         source to a sound checkpoint",
+                        self.to
+                    );
                     return Err(error.clone().advise(advice));
                 }
                 damage.push(Damage::of(Some(entry.id), error.clone())?);
@@ -258,13 +307,19 @@ fn files_of(owner: &Stored) -> impl Iterator<Item = Needed<'_>> {
         owner,
         segment_hash: None,
     });
-    let segments = owner.manifest.history.iter().filter(|segment| !segment.lost);
+    let segments = owner.manifest.history.iter();
     shards.chain(segments.map(move |segment| Needed {
         key: segment::key(segment.id),
         size: segment.size,
         owner,
         segment_hash: Some(segment.xxh3),
     }))
+}
+
+/// The save that has written a shard, a manifest or a segment.
+fn save_of(key: &str) -> Option<Id> {
+    let of_segment = || segment::id_of(key.rsplit_once('/')?.1);
+    Id::split_key(key).map(|(id, _)| id).or_else(of_segment)
 }
 
 fn is_ours(name: &str) -> bool {

@@ -1,20 +1,21 @@
 //! Brings one store up to date with another: first the files, and then the log that names them.
 
 mod checkpoints;
+mod destination;
 mod file;
 mod records;
 mod source;
 
+use std::collections::HashSet;
+
 use checkpoints::Copier;
+use destination::Destination;
 use rekindle_runtime::warn;
 use serde::Serialize;
 
 use crate::{
     CheckpointInfo, Damage, ErrorKind, Pick, Result, Store,
-    protocol::{
-        log::{Lineage, Log, survey, unfinished},
-        sweep::Sweeper,
-    },
+    protocol::log::{Lineage, Log, unfinished},
 };
 
 /// How often a copy goes on with newer checkpoints, when a trainer has dropped one under it.
@@ -50,7 +51,7 @@ pub struct Copied {
     pub files_written: usize,
     /// The bytes in those.
     pub bytes_written: u64,
-    /// The files that the copy lacks, since they are damaged in the source.
+    /// The files that are damaged in the source, and that the copy has no sound version of.
     pub damage: Vec<Damage>,
 }
 
@@ -67,7 +68,7 @@ impl Store {
     /// - [`InvalidInput`](ErrorKind::InvalidInput) if `destination` holds another run, or has gone on by
     ///   itself. Nothing has changed.
     /// - [`NotFound`](ErrorKind::NotFound) if this store holds no checkpoint.
-    /// - [`Corrupt`](ErrorKind::Corrupt) if its log or its head is damaged. The copy has lost nothing.
+    /// - [`Corrupt`](ErrorKind::Corrupt) if its head or the end of its log is damaged. The copy is as it was.
     /// - [`Expired`](ErrorKind::Expired) if a trainer keeps dropping checkpoints before they are read.
     /// - The errors of [`head`](Self::head), for either store.
     ///
@@ -87,54 +88,57 @@ impl Store {
     /// # Ok::<(), rekindle_checkpoint::Error>(())
     /// ```
     pub fn copy_to(&self, destination: &Self, options: &CopyOptions) -> Result<Copied> {
-        let from = &self.storage;
-        let to = &destination.storage;
-        let mut log = Log::read(from)?;
-        Pick::Head.among(&log.history().retained, from)?;
-        Log::prepare(to)?;
-        let present = records::present(to, &log)?;
+        let mut log = Log::read(&self.storage)?;
+        Pick::Head.among(&log.history().retained, &self.storage)?;
+        let mut destination = Destination::open(destination, &log)?;
+        let to = &destination.storage.clone();
+        let last_before = destination.last_before().cloned();
+        let mut copier = Copier::new(&self.storage, to, last_before, options.is_quick)?;
 
-        let mut copier = Copier::new(from, to, options.is_quick)?;
-        let mut is_marked = unfinished::complete_to(to)?.is_some();
-        let mut rounds_left = ROUNDS;
-        let damage = loop {
-            if !is_marked && present.last() != Some(&log.history().last.seq) {
-                records::begin_update(from, to, &present)?;
-                is_marked = true;
-            }
-            // Only once the copy is marked may it get files that its log does not name.
-            if is_marked {
-                log.catch_up()?;
-            }
-            rounds_left -= 1;
-            match copier.copy(log.history()) {
-                Err(error) if error.kind() == ErrorKind::Expired && rounds_left > 0 => {
-                    log.catch_up()?;
+        let mut damage = match copy_checkpoints(&mut log, &mut destination, &mut copier) {
+            // Another try would fail too, so the copy is handed back as it was.
+            Err(error) if error.kind() == ErrorKind::Corrupt && destination.is_marked => {
+                if destination.has_no_new_record() {
+                    copier.delete_added(&HashSet::new())?;
+                    unfinished::end(to)?;
                 }
-                copied => break copied?,
+                return Err(error);
             }
+            copied => copied?,
         };
-
+        damage.extend(records::copy(&log, to, &destination.records, options.is_quick)?);
         let history = log.history();
-        records::copy(&log, to, &present, options.is_quick)?;
-        if is_marked {
-            unfinished::end(to)?;
-        }
-        // The pointer comes last, so that it tells whether an interrupted copy has left anything undone.
-        if is_marked
-            || survey::read_pointer(to)?.is_none_or(|pointer| pointer.seq < history.last.seq)
-        {
-            if let Err(error) = Sweeper::new(to).sweep(&mut Log::copied(to, history.clone())) {
-                warn(format_args!("old files were left in place: {error}"));
-            }
-            survey::write_pointer(to, &history.last)?;
-        }
+        destination.conclude(history, copier.lacks_a_segment)?;
+
         for damaged in &damage {
-            warn(format_args!("{to} lacks a file: {}", damaged.message));
+            warn(format_args!("{to} lacks a sound copy of a file: {}", damaged.message));
         }
         let lineage = Lineage::of(to, history)?;
         let checkpoints = CheckpointInfo::of_all(to, &history.retained, &lineage)?;
         let (files_written, bytes_written) = copier.written();
         Ok(Copied { checkpoints, files_written, bytes_written, damage })
+    }
+}
+
+/// Copies the files of all that `log` retains. It moves on while a trainer drops some of them.
+fn copy_checkpoints(
+    log: &mut Log,
+    destination: &mut Destination,
+    copier: &mut Copier,
+) -> Result<Vec<Damage>> {
+    let mut rounds_left = ROUNDS;
+    loop {
+        destination.mark_if_behind(log)?;
+        // Only once the copy is marked may it get files that its log does not name.
+        if destination.is_marked {
+            log.catch_up()?;
+        }
+        rounds_left -= 1;
+        match copier.copy(log.history(), destination.is_marked) {
+            Err(error) if error.kind() == ErrorKind::Expired && rounds_left > 0 => {
+                log.catch_up()?
+            }
+            copied => return copied,
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use crate::{
-    Error, Result,
+    Damage, Error, Result,
     base::threads,
     format::{LOG, Record, sealed::Document},
     protocol::{
@@ -13,42 +13,44 @@ use crate::{
     storage::Storage,
 };
 
+const REPAIR: &str = "`rekindle rollback --repair` on the source makes that record needless";
+
 /// The numbers of the records that `to` has, once it is clear that they are the first of `log`.
 pub fn present(to: &Storage, log: &Log) -> Result<BTreeSet<u64>> {
     let present = survey::records(to, None)?;
     let from = log.storage();
+    if let Some(&end) = present.last().filter(|end| **end > log.history().last.seq) {
+        return Err(not_a_copy(from, to, end));
+    }
     for &seq in present.iter().rev() {
         let Some(found) = chain::read_if_sound(to, seq)? else { continue };
-        let original = chain::read_if_sound(from, seq)?;
-        let is_same = original.is_some_and(|original| original.hash == found.hash);
-        if !is_same || present.last() > Some(&log.history().last.seq) {
+        if let Some(original) = chain::read_if_sound(from, seq)? {
+            return if original.hash == found.hash {
+                Ok(present)
+            } else {
+                Err(not_a_copy(from, to, seq))
+            };
+        }
+        // The source has lost this one, so the next has to fit it, and an earlier one decides.
+        if chain::read_if_sound(from, seq + 1)?.is_some_and(|next| !next.follows(&found)) {
             return Err(not_a_copy(from, to, seq));
         }
-        return Ok(present);
     }
     let is_empty = present.is_empty() && survey::directories(to)?.is_empty();
-    if is_empty || unfinished::complete_to(to)?.is_some() {
+    if is_empty || (present.is_empty() && unfinished::complete_to(to)?.is_some()) {
         return Ok(present);
     }
     Err(refusal(from, to, "it holds checkpoints, and no log that tells whose"))
 }
 
-/// Marks `to` as an unfinished copy, unless a writer has added to the records that were `present`.
-pub fn begin_update(from: &Storage, to: &Storage, present: &BTreeSet<u64>) -> Result<()> {
-    let complete_to = match Log::read(to) {
-        Ok(log) => log.history().last.seq,
-        // Another tool has left it unfinished.
-        Err(error) if error.is_damage() => 0,
-        Err(error) => return Err(error),
-    };
-    if complete_to > present.last().copied().unwrap_or(0) {
-        return Err(refusal(from, to, "something else is writing to it"));
-    }
-    unfinished::begin(to, complete_to)
-}
-
 /// Adds the records that `to` lacks and, unless `is_quick`, replaces those that are damaged there.
-pub fn copy(log: &Log, to: &Storage, present: &BTreeSet<u64>, is_quick: bool) -> Result<()> {
+/// An old one that is damaged in the source is copied as it is, and returned.
+pub fn copy(
+    log: &Log,
+    to: &Storage,
+    present: &BTreeSet<u64>,
+    is_quick: bool,
+) -> Result<Vec<Damage>> {
     let from = log.storage();
     let last = &log.history().last;
     // Those before a repair may be missing.
@@ -59,39 +61,40 @@ pub fn copy(log: &Log, to: &Storage, present: &BTreeSet<u64>, is_quick: bool) ->
         seqs.iter().partition(|seq| Some(*seq) <= present.last());
 
     let copy_one = |&seq: &u64, _: &mut _| {
+        let key = Record::key(seq);
         let is_present = present.contains(&seq);
         if is_present && chain::read_if_sound(to, seq)?.is_some() {
-            return Ok(());
+            return Ok(None);
         }
-        match fetch(from, seq) {
-            Ok(bytes) if is_present => to.put_atomically(&Record::key(seq), &bytes),
-            Ok(bytes) => create(from, to, seq, &bytes),
-            Err(error) if error.is_damage() && seq < last.whole_since => Ok(()),
-            Err(error) => Err(error),
+        let is_needed = seq >= last.whole_since;
+        let Some(bytes) = from.get(&key, Record::SIZE_LIMIT)? else {
+            return if is_needed { Err(from.corrupt(&key, "is missing")) } else { Ok(None) };
+        };
+        if is_present {
+            to.put_atomically(&key, &bytes)?;
+        } else {
+            create(from, to, seq, &bytes)?;
         }
+        let flaw = documents::parse::<Record>(from, &key, &bytes).err().filter(|_| is_needed);
+        flaw.map(|error| Damage::of(None, error.advise(REPAIR))).transpose()
     };
     // The first new one goes alone: if a writer has taken its number, no other may follow.
     let (first, rest) = new.split_at(new.len().min(1));
+    let mut damage = Vec::new();
     for seqs in [&old, first, rest] {
-        threads::map(to.profile().writers, seqs, copy_one)?;
+        damage.extend(threads::map(to.profile().writers, seqs, copy_one)?.into_iter().flatten());
     }
     to.sync_directory(LOG)?;
 
     log.require_same_store()?;
-    let checked_from = if is_quick { present.last().copied().unwrap_or(0) } else { 0 };
-    chain::check_links(to, checked_from.max(last.whole_since)..last.seq, last)
-}
-
-/// A record's bytes, if it is sound.
-fn fetch(storage: &Storage, seq: u64) -> Result<Vec<u8>> {
-    let key = Record::key(seq);
-    let bytes = storage.get(&key, Record::SIZE_LIMIT)?;
-    let bytes = bytes.ok_or_else(|| storage.corrupt(&key, "is missing"))?;
-    let (_, record) = documents::parse::<Record>(storage, &key, &bytes)?;
-    if !record.belongs_at(seq) {
-        return Err(storage.corrupt(&key, "does not belong at this place in the log"));
+    if chain::read_if_sound(to, last.seq)?.is_none_or(|copied| copied.hash != last.hash) {
+        return Err(
+            to.corrupt(&Record::key(last.seq), "is not as it was written; check that store")
+        );
     }
-    Ok(bytes)
+    let checked_from = if is_quick { present.last().copied().unwrap_or(0) } else { 0 };
+    chain::check_links(to, checked_from.max(last.whole_since)..last.seq, last)?;
+    Ok(damage)
 }
 
 fn create(from: &Storage, to: &Storage, seq: u64, bytes: &[u8]) -> Result<()> {
@@ -117,6 +120,6 @@ fn not_a_copy(from: &Storage, to: &Storage, seq: u64) -> Error {
     refusal(from, to, reason)
 }
 
-fn refusal(from: &Storage, to: &Storage, reason: impl fmt::Display) -> Error {
+pub fn refusal(from: &Storage, to: &Storage, reason: impl fmt::Display) -> Error {
     Error::invalid(format_args!("{to} is not a copy of {from}: {reason}; copy to a new place"))
 }

@@ -67,9 +67,10 @@ impl Log {
     }
 
     /// The log of a copy, whose records up to the end of `history` the caller has just made durable.
-    pub fn copied(storage: &Storage, history: History) -> Self {
+    /// They have `dropped` these checkpoints.
+    pub fn copied(storage: &Storage, history: History, dropped: Vec<Id>) -> Self {
         let anchor = Some(Anchor::of(&history.last));
-        Self { anchor, ends_with_ours: true, ..Self::at(storage, history) }
+        Self { anchor, ends_with_ours: true, dropped, ..Self::at(storage, history) }
     }
 
     fn from_survey(storage: &Storage, survey: &Survey) -> Result<Self> {
