@@ -246,6 +246,26 @@ fn a_damaged_log_is_reported_and_repaired(place: &Place) -> Result<()> {
     Ok(())
 }
 
+fn a_copy_goes_in_and_is_updated_and_comes_out(place: &Place) -> Result<()> {
+    const LEN: usize = (9 << 20) / 4;
+    let source = Store::memory();
+    let mut model = Model::sized(LEN);
+    let mut run = writer(&source).keep_last(1).resume(&mut model)?;
+    for step in [1, 2] {
+        run.save(model.go_to(step))?;
+        assert_eq!(source.copy_to(&place.store, &CopyOptions::new())?.damage, []);
+    }
+    // The manifest, the weight, and the frozen tensor of the first save.
+    assert_eq!(place.keys("checkpoints")?.len(), 3);
+
+    let out = Store::memory();
+    assert_eq!(place.store.copy_to(&out, &CopyOptions::new())?.damage, []);
+    let mut restored = Model::sized(LEN);
+    writer(&out).resume(&mut restored)?;
+    assert_eq!(restored.whole_step(), 2);
+    Ok(())
+}
+
 macro_rules! on_every_store {
     ($($test:ident)*) => {
         on_every_store!(@store memory #[cfg(test)]: $($test)*);
@@ -281,4 +301,5 @@ on_every_store! {
     a_cut_log_is_neither_resumed_nor_swept
     pins_and_prunes_let_a_writer_go_on_and_a_rollback_fences_it
     a_damaged_log_is_reported_and_repaired
+    a_copy_goes_in_and_is_updated_and_comes_out
 }
