@@ -23,6 +23,9 @@ const DEPENDENCIES: [&str; 6] =
 /// What a build of the whole workspace turns on, so that its libraries can be reused.
 const FEATURES: &str = "--features rekindle/aws,rekindle/azure,rekindle/gcp";
 
+/// The crates whose READMEs read files from their `tests/fixtures`.
+const CRATES_WITH_FIXTURES: [&str; 2] = ["rekindle-repro", "rekindle-torch"];
+
 const MANIFEST: &str = r#"
 [package]
 edition = "2024"
@@ -52,6 +55,7 @@ pub fn run() -> Result<()> {
     mirror::create(&root, &members)?;
     write_library(&root.join(PACKAGE), &pages)?;
     write_manifest(&root.join(PACKAGE), has_mpi)?;
+    write_fixtures(&root.join(PACKAGE))?;
 
     let packages = format!("--package {PACKAGE} --package {}", same_features::PACKAGE);
     let mut test = cargo(&format!("test --doc {packages} {FEATURES}"));
@@ -90,4 +94,14 @@ fn write_manifest(package: &Path, has_mpi: bool) -> Result<()> {
         manifest["dependencies"]["rekindle-mpi"]["path"] = value(format!("../{MPI_LIBRARY}"));
     }
     Ok(fs::write(package.join("Cargo.toml"), manifest.to_string())?)
+}
+
+fn write_fixtures(package: &Path) -> Result<()> {
+    let archive = package.join("fixtures.tar");
+    for name in CRATES_WITH_FIXTURES {
+        let words = format!("archive {RELEASE}:crates/{name} tests/fixtures --output");
+        command("git", &words).arg(&archive).run()?;
+        command("tar", "-xf").arg(&archive).arg("-C").arg(package).run()?;
+    }
+    Ok(())
 }
