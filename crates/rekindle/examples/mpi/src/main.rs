@@ -15,12 +15,13 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use collectives::{all_gather, join_rows, sum};
 use mpi::topology::SimpleCommunicator;
+use rekindle::nn::Dropout;
 use rekindle_checkpoint::{
     Checkpointer, Components, Ranks, Value,
     runtime::{Rank, StopSignal, select_device},
 };
 use rekindle_train::{
-    AdamConfig, AdamW, Dropout, Gradients, Optimizer, Params, Rates, Rng, Sampler,
+    AdamConfig, AdamW, Gradients, Optimizer, Params, Rates, Rng, Sampler,
     candle_core::{DType, Tensor},
     candle_nn::{self, Init},
     state::{Placement, fingerprint},
