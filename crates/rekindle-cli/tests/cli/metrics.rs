@@ -238,3 +238,17 @@ fn show_has_a_components_value_beside_its_settings() {
         assert!(shown.lines().any(|line| line.contains(part) && line.ends_with(&json)), "{shown}");
     }
 }
+
+#[test]
+fn a_damaged_segment_leaves_a_gap_in_every_output_and_a_warning() {
+    let runs = Runs::new();
+    let segment = &runs.names_in("a/history")[1];
+    fs::write(runs.0.path().join("a/history").join(segment), "spoilt").unwrap();
+    let printed = runs.json("metrics a", 0);
+    assert_eq!(printed["series"]["loss"], json!([[1, 3.], [3, 2.]]));
+    assert_eq!(printed["events"][0]["step"], 2);
+    for words in ["metrics a", "metrics a --csv", "metrics a --tensorboard logs"] {
+        let output = runs.command(words).output().unwrap();
+        assert!(output.status.success() && text(&output.stderr).contains(segment), "{words}");
+    }
+}

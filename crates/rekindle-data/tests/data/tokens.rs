@@ -209,3 +209,21 @@ fn four_byte_tokens_are_not_taken_for_twice_as_many_of_two() -> Result<()> {
     assert!(message.contains("give `Width::U32`"), "{message}");
     Ok(())
 }
+
+#[test]
+#[ignore = "needs REKINDLE_CORPUS"]
+fn corpus_files_of_dolma_megatron_and_litgpt_give_their_tokens() -> Result<()> {
+    let field = Path::new(&std::env::var("REKINDLE_CORPUS")?).join("field");
+    let dolma = field.join("headerless-npy/part-0-00000.npy");
+    let megatron = field.join("width-beside-the-file/corpus.bin");
+    for tokens in [Tokens::open_with_width(&dolma, Width::U32)?, Tokens::open(&megatron)?] {
+        assert_eq!(tokens.count(), 64);
+        assert_eq!(all_of(&tokens)?[..4], [1999, 3998, 5997, 7996]);
+    }
+    assert!(matches!(Tokens::open(&dolma), Err(Error::UnknownWidth { .. })));
+    assert!(Tokens::open_with_width(&megatron, Width::U16).is_err());
+
+    let litgpt = field.join("width-beside-the-file/packed.bin");
+    assert_eq!(Tokens::open_with_width(litgpt, Width::U16)?.count(), 64);
+    Ok(())
+}
