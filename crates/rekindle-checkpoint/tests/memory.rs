@@ -67,7 +67,10 @@ fn no_save_or_restore_holds_a_second_copy_but_the_one_snapshot() -> anyhow::Resu
     )?;
     for (store, bound) in [(Store::open(&direct)?, 8), (objects, 200)] {
         let mut run = Checkpointer::new(&store, "test").keep_last(1).resume(&mut weights)?;
-        assert!(extra(|| run.save(&weights)) <= bound, "{store}");
+        // The second reads a share of the first back.
+        for _ in 0..2 {
+            assert!(extra(|| run.save(&weights)) <= bound, "{store}");
+        }
         assert!(extra(|| store.head()?.unwrap().restore(&mut weights)) <= bound, "{store}");
 
         let before = resident();

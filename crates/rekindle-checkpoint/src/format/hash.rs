@@ -7,6 +7,9 @@ use std::{
 
 use twox_hash::XxHash3_128;
 
+/// Small enough to stay in a core's own cache.
+const PIECE_SIZE: usize = 128 << 10;
+
 /// An XXH3-128 hash, stored as 32 hexadecimal digits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Hash(pub u128);
@@ -16,10 +19,21 @@ impl Hash {
         Self(XxHash3_128::oneshot(bytes))
     }
 
-    /// Fills `out` from `reader`, and hashes it in pieces that are still in the core's own cache.
+    /// Fills `out` from `reader`, and hashes each piece as it comes.
     pub fn of_read(reader: &mut dyn Read, out: &mut [u8]) -> io::Result<Self> {
         let mut hasher = XxHash3_128::new();
-        for piece in out.chunks_mut(128 << 10) {
+        for piece in out.chunks_mut(PIECE_SIZE) {
+            reader.read_exact(piece)?;
+            hasher.write(piece);
+        }
+        Ok(Self(hasher.finish_128()))
+    }
+
+    /// Hashes the next `size` bytes of `reader`, and holds only a piece of them at a time.
+    pub fn of_next(reader: &mut dyn Read, size: usize, piece: &mut Vec<u8>) -> io::Result<Self> {
+        let mut hasher = XxHash3_128::new();
+        for start in (0..size).step_by(PIECE_SIZE) {
+            piece.resize(PIECE_SIZE.min(size - start), 0);
             reader.read_exact(piece)?;
             hasher.write(piece);
         }

@@ -192,8 +192,7 @@ fn has_its_hashes(storage: &Storage, span: &[Piece], scratch: &mut Vec<u8>) -> i
     let range = span[0].range.start..span[span.len() - 1].range.end;
     let mut reader = storage.backend.read(span[0].file, range)?;
     for piece in span {
-        scratch.resize(piece.size() as usize, 0);
-        if Hash::of_read(&mut reader, scratch)? != piece.hash {
+        if Hash::of_next(&mut reader, piece.size() as usize, scratch)? != piece.hash {
             return Ok(false);
         }
     }
