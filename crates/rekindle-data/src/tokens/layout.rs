@@ -122,7 +122,8 @@ impl Layout {
 /// `None` if the file has no header that we know.
 fn parse_header(start: &[u8]) -> Result<Option<Layout>, String> {
     if start.starts_with(npy::MAGIC) {
-        npy::parse(start).map(Some)
+        let npy::Header { size, encoding, count } = npy::parse(start)?;
+        Ok(Some(Layout { offset: size, encoding, count }))
     } else if start.starts_with(LITGPT_MAGIC) {
         parse_litgpt(start).map(Some)
     } else {

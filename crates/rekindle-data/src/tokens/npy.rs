@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-use super::{encoding::Encoding, layout::Layout};
+use super::encoding::Encoding;
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -15,8 +15,15 @@ static FIELD: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the pattern is valid")
 });
 
+pub struct Header {
+    /// In bytes.
+    pub size: u64,
+    pub encoding: Encoding,
+    pub count: u64,
+}
+
 /// The error says what is wrong with the file.
-pub fn parse(start: &[u8]) -> Result<Layout, String> {
+pub fn parse(start: &[u8]) -> Result<Header, String> {
     let damaged = || "has a .npy header that is cut or damaged; copy or write it again".to_owned();
     let (text, offset) = header_text(start).ok_or_else(damaged)?;
     let shape = field(text, "shape").and_then(parse_shape).ok_or_else(damaged)?;
@@ -35,7 +42,7 @@ pub fn parse(start: &[u8]) -> Result<Layout, String> {
     if !is_by_rows && shape.len() > 1 {
         return Err("is in Fortran order; save `numpy.ascontiguousarray(array)`".into());
     }
-    Ok(Layout { offset: offset as u64, encoding, count })
+    Ok(Header { size: offset as u64, encoding, count })
 }
 
 /// The text, and where it ends.

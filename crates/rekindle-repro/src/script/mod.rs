@@ -1,6 +1,7 @@
 //! From a launch to the text of a script.
 
 mod arguments;
+mod dtype;
 mod kernel;
 mod repr;
 mod scalar;

@@ -2,7 +2,7 @@
 //!
 //! No part of the text is copied unless it is a number or an identifier.
 
-use super::scalar::dtype;
+use super::dtype::dtype;
 use crate::python::{is_name, quote, tuple};
 
 const MAX_DEPTH: usize = 16;

@@ -3,8 +3,8 @@ use serde::Serialize;
 
 use super::{
     apply::{Rule, apply},
-    engine::Method,
     macros::optimizer,
+    method::Method,
     number::Number,
 };
 use crate::{

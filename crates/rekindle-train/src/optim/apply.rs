@@ -3,6 +3,7 @@
 use std::array;
 
 use candle_core::{CpuStorage, DType, Storage, Tensor, Var};
+use rekindle_device::parallel;
 
 use super::number::{Deferred, Number};
 use crate::{Result, error::invalid};
@@ -87,9 +88,9 @@ fn apply_fused<const K: usize>(
             let state = array::from_fn(|k| chunks[1 + k].next().unwrap_or_default());
             (weight, gradient, state)
         });
-        rekindle_nn::raw::for_each(blocks, |(weight, gradient, state)| {
+        parallel::for_each(blocks, |(weight, gradient, state)| {
             // Wider registers round each operation alike, so the bits do not depend on them.
-            rekindle_nn::raw::vectorized(
+            parallel::vectorized(
                 #[inline(always)]
                 || update_block(rule, weight, gradient, state),
             );

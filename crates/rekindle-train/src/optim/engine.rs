@@ -2,29 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use candle_core::{Tensor, Var};
+use candle_core::Tensor;
 use rekindle_state::{Integrity, Placement, Restored, Role, State};
 use serde::Serialize;
 
-use super::{Group, slot::Slot};
+use super::{Group, method::Method, slot::Slot};
 use crate::{Gradients, Params, Rates, Result, error::invalid};
-
-/// One group's way of updating a parameter. It serialises as that group's settings.
-pub trait Method: Serialize + Copy {
-    /// Checks that each setting is in range.
-    fn validate(&self) -> Result<()>;
-
-    /// The names of the tensors that it keeps for each parameter, as PyTorch has them.
-    fn state_names(&self) -> &'static [&'static str];
-
-    fn lr(&self) -> f64;
-
-    /// This method with the scheduled learning rate and momentum of one step.
-    fn scheduled(self, rates: Rates<'_>) -> Result<Self>;
-
-    /// `step` counts from 1.
-    fn update(&self, step: u64, weight: &Var, gradient: &Tensor, state: &[Var]) -> Result<()>;
-}
 
 #[derive(Debug)]
 pub struct Engine<M> {

@@ -3,6 +3,7 @@ pub(crate) mod apply;
 mod engine;
 mod group;
 mod macros;
+mod method;
 pub(crate) mod number;
 mod sgd;
 mod slot;

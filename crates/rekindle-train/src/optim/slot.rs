@@ -2,7 +2,7 @@
 
 use candle_core::{Tensor, Var};
 
-use super::engine::Method;
+use super::method::Method;
 use crate::{Result, error::require, gradients::working_dtype};
 
 #[derive(Debug)]

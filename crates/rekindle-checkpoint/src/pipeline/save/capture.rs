@@ -7,10 +7,7 @@ use std::{
 
 use candle_core::{DType, Tensor};
 use rekindle_device::{Lender, Loan, Prepared, Snapshot, for_each_chunk};
-use rekindle_state::{
-    Metrics, Placement, Role, Stateful,
-    raw::{Live, whole_dims},
-};
+use rekindle_state::{Metrics, Placement, Role, Stateful, raw::Live};
 
 use super::finite::all_finite;
 use crate::{
@@ -211,7 +208,7 @@ impl Capture {
     pub fn require_whole_tensors(&self) -> Result<()> {
         for Name { component, tensor, placement, blob, .. } in &self.names {
             let shape = &self.blobs[*blob].shape;
-            if whole_dims(*placement, shape) != *shape {
+            if placement.whole_dims(shape) != *shape {
                 return Err(Error::invalid(format_args!(
                     "`{component}:{tensor}` is one rank's slice, and no rank has the rest; start the \
                      run with `resume_with_ranks`, on all its ranks"

@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, ops::Range};
 
-use rekindle_state::{
-    Placement,
-    raw::{Cut, whole_dims},
-};
+use rekindle_state::{Placement, raw::Cut};
 
 use super::part::{Part, RankTensor};
 use crate::{
@@ -169,7 +166,7 @@ impl Holder {
     }
 
     fn whole_shape(&self) -> Vec<usize> {
-        whole_dims(self.held.placement, &self.held.tensor.shape)
+        self.held.placement.whole_dims(&self.held.tensor.shape)
     }
 
     fn is_laid_out_like(&self, other: &Self) -> bool {

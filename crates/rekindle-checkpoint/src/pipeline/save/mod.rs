@@ -9,10 +9,12 @@ mod reuse;
 mod shards;
 mod snapshot;
 mod unchanged;
+mod write_plan;
 
 pub use capture::{Blob, Capture, Loader, Name, Source};
 pub use finite::all_finite;
 pub use merge::{Contents, merge};
-pub use part::{Part, WritePlan};
+pub use part::Part;
 pub use read_back::ReadBack;
 pub use reuse::Baseline;
+pub use write_plan::WritePlan;

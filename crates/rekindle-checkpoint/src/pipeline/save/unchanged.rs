@@ -1,6 +1,6 @@
 //! Tells whether a checkpoint holds a state already, so that a run need not end with another.
 
-use rekindle_state::raw::{Cut, whole_dims};
+use rekindle_state::raw::Cut;
 
 use super::{Capture, Name};
 use crate::{
@@ -44,7 +44,7 @@ impl Capture {
     /// It may be false for equal bytes that were sliced in another way.
     fn is_part_of(&self, name: &Name, stored: &Tensor, scratch: &mut Vec<u8>) -> Result<bool> {
         let blob = &self.blobs[name.blob];
-        let whole_shape = whole_dims(name.placement, &blob.shape);
+        let whole_shape = name.placement.whole_dims(&blob.shape);
         if blob.dtype != stored.dtype.into() || stored.shape != whole_shape {
             return Ok(false);
         }

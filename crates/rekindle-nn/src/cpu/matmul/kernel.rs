@@ -4,10 +4,12 @@ use std::{cell::Cell, ops::Range};
 
 use pulp::{Simd, WithSimd};
 
-use super::{Element, Matrix, Start, pack};
+use super::{
+    Element, Matrix, Start,
+    pack::{self, TILE_ROWS},
+};
 use crate::cpu::parallel::ranges;
 
-pub const TILE_ROWS: usize = 6;
 /// A packed block of the right matrix takes 256 KiB, and stays in the second-level cache.
 pub const BLOCK_COLUMNS: usize = 256;
 const BLOCK_DEPTH: usize = 256;

@@ -12,8 +12,9 @@ mod tests;
 
 use std::ops::Range;
 
-use kernel::{BLOCK_COLUMNS, Product, TILE_ROWS};
+use kernel::{BLOCK_COLUMNS, Product};
 pub use matrix::{Element, Matrix};
+use pack::TILE_ROWS;
 pub use pack::transpose;
 
 use super::parallel::{self, ranges};

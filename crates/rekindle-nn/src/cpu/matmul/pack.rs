@@ -2,9 +2,11 @@
 
 use std::array;
 
-use super::{Element, Matrix, kernel::TILE_ROWS};
+use super::{Element, Matrix};
 use crate::cpu::parallel::ranges;
 
+/// How many rows of the left matrix the kernel multiplies at once.
+pub const TILE_ROWS: usize = 6;
 /// How many lines ahead to prefetch.
 const AHEAD: usize = 12;
 
