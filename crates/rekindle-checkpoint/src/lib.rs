@@ -35,8 +35,7 @@ pub use api::{
     },
     manage::{PruneOptions, Pruned, Repaired, Spared},
     pick::Pick,
-    ranked_run::RankedRun,
-    run::Run,
+    run::{RankedRun, Run},
     store::Store,
     syvain::{
         CheckpointManifest, ResumeCheckpoint, TrainingLoopState,
@@ -48,7 +47,7 @@ pub use base::{
     progress::Progress,
 };
 pub use protocol::{info::CheckpointInfo, retention::Keep};
-pub use session::{Ranks, Resumed, SaveOptions};
+pub use session::{Ranks, Resumed, SaveOptions, Solo};
 
 /// What `rekindle-torch` imports through. It is public only because that is a separate crate, and
 /// may change in any release.

@@ -231,7 +231,7 @@ impl Checkpointer {
         state: &mut (impl Stateful + ?Sized),
     ) -> Result<RankedRun<'a>> {
         let driver = Driver::resume(ranks, self.config, self.on_commit, state).await?;
-        Ok(RankedRun { driver })
+        Ok(Run { driver })
     }
 }
 

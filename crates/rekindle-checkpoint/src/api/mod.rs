@@ -7,7 +7,6 @@ pub mod import;
 pub mod inspect;
 pub mod manage;
 pub mod pick;
-pub mod ranked_run;
 pub mod run;
 pub mod store;
 pub mod syvain;

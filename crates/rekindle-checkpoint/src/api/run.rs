@@ -4,8 +4,8 @@ use pollster::block_on;
 use rekindle_state::{MetricHistory, Stateful};
 
 use crate::{
-    CheckpointInfo, Result, Resumed, SaveOptions,
-    session::{Driver, ReadFrom, Solo},
+    CheckpointInfo, Ranks, Result, Resumed, SaveOptions,
+    session::{Driver, Peers, ReadFrom, Solo},
 };
 
 /// The right to save to a store, from [`Checkpointer::resume`](crate::Checkpointer::resume) until
@@ -35,11 +35,47 @@ use crate::{
 /// assert_eq!(steps, [2, 4, 5]);
 /// # Ok::<(), rekindle_checkpoint::Error>(())
 /// ```
-pub struct Run {
-    pub(crate) driver: Driver<Solo>,
+///
+/// # Several processes
+///
+/// [`Checkpointer::resume_with_ranks`](crate::Checkpointer::resume_with_ranks) gives a run that the
+/// ranks of a job share. Every rank makes the same calls in the same order, and gets the same
+/// answers and errors, whichever [rank](crate::Error::rank) a failure happens on. Rank 0's rules for
+/// what to keep, and its label and metrics, are the ones that count. A shared run that is dropped
+/// does not wait for the other ranks, so its last save may not be committed.
+///
+/// Each call that talks to the other ranks can also fail with
+/// [`Drifted`](crate::ErrorKind::Drifted), if they differ in their step or in what they should all
+/// hold alike, and with [`RankLost`](crate::ErrorKind::RankLost), if one is dead or late or the
+/// all-gather fails. The `_async` calls block in the all-gather.
+///
+/// ```
+/// use rekindle_checkpoint::{Checkpointer, Components, Ranks, Store, runtime::Rank};
+///
+/// // A real job passes its own rank, and the all-gather of MPI or NCCL.
+/// let ranks = Ranks::new(Rank::SOLO, |bytes: &[u8]| Ok(vec![bytes.to_vec()]));
+/// let store = Store::memory();
+/// let mut step = 0;
+/// let mut run = Checkpointer::new(&store, "demo")
+///     .every_steps(2)
+///     .resume_with_ranks(ranks, &mut Components::new().with_step(&mut step))?;
+/// while step < 3 && !run.stop_requested() {
+///     // Train here.
+///     step += 1;
+///     run.save_if_due(&Components::new().with_step(&mut step))?;
+/// }
+/// let last = run.finish(&Components::new().with_step(&mut step))?;
+/// assert_eq!(last.map(|info| info.step), Some(3));
+/// # Ok::<(), rekindle_checkpoint::Error>(())
+/// ```
+pub struct Run<P: Peers = Solo> {
+    pub(crate) driver: Driver<P>,
 }
 
-impl Run {
+/// The [`Run`] that several processes share.
+pub type RankedRun<'a> = Run<Ranks<'a>>;
+
+impl<P: Peers> Run<P> {
     /// What the state was restored from, or `None` on a fresh start.
     pub fn resumed(&self) -> Option<&Resumed> {
         self.driver.resumed.as_ref()
@@ -55,6 +91,13 @@ impl Run {
         self.driver.history()
     }
 
+    /// Whether any rank has had a [stop request](crate::Checkpointer::on_stop). It turns true on
+    /// all ranks in the same call of [`save_if_due`](Self::save_if_due) or [`is_due`](Self::is_due),
+    /// so it is safe as the loop's condition in a job, which a rank's own signal is not.
+    pub fn stop_requested(&self) -> bool {
+        self.driver.is_stopping
+    }
+
     /// Starts a [background save](Self::save_in_background) if one is due, and returns whether it
     /// did. A save is also due when a value has been recorded that a [`Keep`](crate::Keep) rule would
     /// keep. Call it after every step: it also reports an earlier save's failure as soon as that
@@ -68,16 +111,15 @@ impl Run {
     }
 
     /// Whether [`save_if_due`](Self::save_if_due) would save. For a loop that evaluates first, and
-    /// saves with the result. It leaves an earlier save's failure for the next save to report. No
-    /// save is due during an [outage](crate::Checkpointer::tolerate_outages).
+    /// saves with the result. No save is due during an
+    /// [outage](crate::Checkpointer::tolerate_outages). In a job it costs one all-gather.
     ///
     /// # Errors
     ///
-    /// Only if `state` cannot [tell its step](Stateful::current_step):
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) or [`System`](crate::ErrorKind::System), as
-    /// a rule.
-    pub fn is_due(&self, state: &(impl Stateful + ?Sized)) -> Result<bool> {
-        self.driver.is_due_here(state)
+    /// An earlier save's error, as soon as that is known, or that of a `state` which cannot
+    /// [tell its step](Stateful::current_step).
+    pub fn is_due(&mut self, state: &(impl Stateful + ?Sized)) -> Result<bool> {
+        block_on(self.driver.is_due(state))
     }
 
     /// Saves, and returns once the checkpoint is committed and on stable storage. Tensors stream
@@ -136,7 +178,8 @@ impl Run {
         block_on(self.driver.start_save(state, options, ReadFrom::Snapshot))
     }
 
-    /// Waits for the background save, if one is outstanding, and returns what it committed.
+    /// Waits for the background save, if one is outstanding, and returns what it committed. It does
+    /// not use the all-gather.
     ///
     /// # Errors
     ///
@@ -197,9 +240,10 @@ impl Run {
     }
 }
 
-impl fmt::Debug for Run {
+impl<P: Peers> fmt::Debug for Run<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Run")
+            .field("rank", &self.driver.peers.rank())
             .field("due", &self.driver.due)
             .field("resumed", &self.driver.resumed)
             .finish_non_exhaustive()

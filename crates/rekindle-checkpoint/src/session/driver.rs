@@ -19,9 +19,11 @@ use super::{
     best::BestValues,
     due::Due,
     late::LateValues,
+    messages::Ticket,
     peers::{Peers, rank_lost, require_alike},
-    resume::{self, Resumed, Start},
-    saver::{OnCommit, Saver, Ticket},
+    resume::{self, Start},
+    resumed::Resumed,
+    saver::{OnCommit, Saver},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -43,7 +45,7 @@ pub enum ReadFrom {
     Snapshot,
 }
 
-/// What is behind a `Run` or a `RankedRun`.
+/// What is behind a `Run`.
 pub struct Driver<P: Peers> {
     pub peers: P,
     storage: Storage,
@@ -114,13 +116,6 @@ impl<P: Peers> Driver<P> {
 
     pub fn history(&self) -> Result<MetricHistory> {
         segments::history_of_head(&self.storage)
-    }
-
-    /// Whether a save is due as far as this rank can tell. It neither waits nor asks.
-    pub fn is_due_here(&self, state: &(impl Stateful + ?Sized)) -> Result<bool> {
-        let step = state.current_step()?;
-        self.late.hear_loop(step);
-        Ok(self.due.at(step) && !self.is_in_outage())
     }
 
     /// Whether a save is due on any rank. It also reports an earlier save's failure.

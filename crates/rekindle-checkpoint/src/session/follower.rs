@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use super::{
-    leader::{Receipt, Verdict},
+    messages::{Receipt, Ticket, Verdict},
     outage::Outage,
     peers::rank_lost,
-    saver::Ticket,
 };
 use crate::{
     Error, ErrorKind, Result, base::error::Failure, format::Entry, pipeline::save::Part,

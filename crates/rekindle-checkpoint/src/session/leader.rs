@@ -10,9 +10,9 @@ use rekindle_state::{Event, raw::Delta};
 use super::{
     best::BestValues,
     late::LateValues,
+    messages::{Receipt, Ticket, Verdict},
     outage::Outage,
-    resume::{Claim, Restored},
-    saver::Ticket,
+    resumed::Restored,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -31,11 +31,6 @@ use crate::{
     session::SaveOptions,
 };
 
-/// What a rank leaves for rank 0.
-pub type Receipt = Result<Part, Failure>;
-/// What rank 0 leaves for the others.
-pub type Verdict = Result<Arc<Entry>, Failure>;
-
 /// What every manifest says of the run that wrote it.
 #[derive(Default)]
 pub struct RunInfo {
@@ -46,6 +41,14 @@ pub struct RunInfo {
     /// The settings that the resume was allowed to change. Only the first commit records them.
     pub changed: Vec<Change>,
     pub origin: Option<Origin>,
+}
+
+/// What rank 0 takes from a resume into its saves.
+pub struct Claim {
+    /// It ends with the claim, or with the rollback past damaged checkpoints that followed it.
+    pub log: Log,
+    /// The step that the state is at now, if it has one.
+    pub step: Option<u64>,
 }
 
 /// The part of a [`Saver`](super::Saver) that only rank 0 has.

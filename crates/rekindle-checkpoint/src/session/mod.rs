@@ -10,10 +10,12 @@ mod due;
 mod follower;
 mod late;
 mod leader;
+mod messages;
 mod outage;
 mod peers;
 mod ranks;
 mod resume;
+mod resumed;
 mod save_options;
 mod saver;
 
@@ -21,10 +23,10 @@ pub use driver::{Driver, ReadFrom};
 pub use due::Triggers;
 pub use leader::{Leader, RunInfo};
 pub use outage::Tolerance;
-pub use peers::Solo;
+pub use peers::{Peers, Solo};
 pub use ranks::Ranks;
 use rekindle_state::RestoreOptions;
-pub use resume::Resumed;
+pub use resumed::Resumed;
 pub use save_options::SaveOptions;
 pub use saver::{OnCommit, Saver};
 

@@ -42,8 +42,9 @@ pub trait Peers {
     }
 }
 
-/// A job of one rank, which has nobody to ask.
+/// Marks the [`Run`](crate::Run) of a single process, which has no other rank to ask.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Solo;
 
 impl Peers for Solo {

@@ -12,14 +12,16 @@ use std::{collections::HashSet, sync::Arc};
 use rekindle_device::Identity;
 use rekindle_runtime::Rank;
 use rekindle_state::{
-    Difference, RestoreOptions, RestoreReport, Stateful,
+    Difference, RestoreOptions, Stateful,
     raw::{Feed, Live},
 };
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Config, Leader,
+    Config,
+    leader::{Claim, Leader},
     peers::{Peers, require_alike},
+    resumed::{Restored, Resumed},
 };
 use crate::{
     Error, Result,
@@ -33,24 +35,11 @@ use crate::{
     protocol::{
         claim::{Claimant, Offer, other_experiment},
         info::CheckpointInfo,
-        log::{Anchor, Log},
+        log::Anchor,
         retention::Keep,
     },
     storage::Storage,
 };
-
-/// What a run was resumed from.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Resumed {
-    /// The checkpoint.
-    pub checkpoint: CheckpointInfo,
-    /// What was restored, and which settings have changed.
-    pub report: RestoreReport,
-    /// The newer checkpoints that were [passed over](crate::Checkpointer::fall_back_on_damage),
-    /// newest first, each with its damage.
-    pub skipped: Vec<(CheckpointInfo, Error)>,
-}
 
 /// How a run starts on one rank.
 pub struct Start {
@@ -63,21 +52,6 @@ pub struct Start {
     pub components: Vec<String>,
     /// The step that the state is at now, if it has one.
     pub step: Option<u64>,
-}
-
-/// What rank 0 takes from a resume into its saves.
-pub struct Claim {
-    /// It ends with the claim, or with the rollback past damaged checkpoints that followed it.
-    pub log: Log,
-    /// The step that the state is at now, if it has one.
-    pub step: Option<u64>,
-}
-
-#[derive(Clone)]
-pub struct Restored {
-    /// With only what this rank sees.
-    pub stored: Stored,
-    pub resumed: Resumed,
 }
 
 /// The whole of a resume. Every rank calls it.

@@ -10,24 +10,24 @@ use std::{
 use rekindle_device::Snapshot;
 use rekindle_runtime::{Rank, warn};
 use rekindle_state::raw::{Feed, Listener};
-use serde::{Deserialize, Serialize};
 
 use super::{
     Config, follower,
     leader::Leader,
+    messages::Ticket,
     outage::{Outage, Tolerance},
     peers::Peers,
-    resume::Restored,
+    resumed::Restored,
 };
 use crate::{
     Error, ErrorKind, Result,
     base::threads,
-    format::{Entry, Id},
+    format::Entry,
     pipeline::{
         restore::Stored,
         save::{Baseline, Capture, Part, ReadBack, WritePlan},
     },
-    protocol::{info::CheckpointInfo, log::Anchor, mailbox::Mailbox},
+    protocol::{info::CheckpointInfo, mailbox::Mailbox},
     session::SaveOptions,
     storage::Storage,
 };
@@ -36,17 +36,6 @@ use crate::{
 const READ_BACK_AFTER_STOP: Duration = Duration::from_secs(5);
 
 pub type OnCommit = Box<dyn FnMut(&CheckpointInfo) + Send>;
-
-/// The only way into an attempt. It travels by the job's own all-gather, and its id cannot be
-/// guessed, so a rank of an older job never has one.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Ticket {
-    pub id: Id,
-    /// The head, if its bytes may be pointed to.
-    pub reuse: Option<Id>,
-    /// The last log record that rank 0 has seen.
-    pub anchor: Anchor,
-}
 
 /// What a rank keeps from one save to the next.
 pub struct Saver {
