@@ -3,11 +3,11 @@
 use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom, Write},
-    process::{Child, Command, ExitStatus},
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
+
+use subprocess::{Exec, ExitStatus, Job};
 
 /// Only this much of the end of each stream is returned.
 const KEPT_OUTPUT: u64 = 1 << 20;
@@ -46,16 +46,16 @@ impl Limits {
     }
 
     /// Its streams are files, since a pipe stays open for as long as any descendant has it.
-    pub fn run(&self, program: &mut Command, input: &str) -> io::Result<Finished> {
+    pub fn run(&self, program: Exec, input: &str) -> io::Result<Finished> {
         let mut stdin = tempfile::tempfile()?;
         let stdout = tempfile::tempfile()?;
         let stderr = tempfile::tempfile()?;
         stdin.write_all(input.as_bytes())?;
         stdin.rewind()?;
-        program.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+        let program = program.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
 
-        let mut group = ProcessGroup::start(program)?;
-        let result = self.wait(&mut group.program, &stdout, &stderr)?;
+        let group = ProcessGroup::start(program)?;
+        let result = self.wait(&group.program, &stdout, &stderr)?;
         // Whatever still runs is killed, so that the files stop growing before they are read.
         drop(group);
 
@@ -64,17 +64,17 @@ impl Limits {
             error.push_str(&format!("\n{reason}\n"));
         }
         let exit_code = match result {
-            WaitResult::Exited(status) => status.code(),
+            WaitResult::Exited(status) => status.code().map(u32::cast_signed),
             _ => None,
         };
         let timed_out = matches!(result, WaitResult::TimedOut);
         Ok(Finished { exit_code, output: read_tail(stdout)?, error, timed_out })
     }
 
-    fn wait(&self, program: &mut Child, stdout: &File, stderr: &File) -> io::Result<WaitResult> {
+    fn wait(&self, program: &Job, stdout: &File, stderr: &File) -> io::Result<WaitResult> {
         let started = Instant::now();
         loop {
-            if let Some(status) = program.try_wait()? {
+            if let Some(status) = program.wait_timeout(POLL_INTERVAL)? {
                 return Ok(WaitResult::Exited(status));
             }
             if started.elapsed() >= self.timeout {
@@ -86,7 +86,6 @@ impl Limits {
             if (self.should_stop)() {
                 return Ok(WaitResult::StopRequested);
             }
-            thread::sleep(POLL_INTERVAL);
         }
     }
 
@@ -105,63 +104,52 @@ impl Limits {
 
 /// A program and its descendants, which are killed when this is dropped or this process dies.
 struct ProcessGroup {
-    program: Child,
+    program: Job,
+    /// Kills the group when its input closes. No signal handler could do that after `kill -9`.
     #[cfg(unix)]
-    _watchdog: Watchdog,
+    watchdog: Job,
 }
 
+#[cfg(unix)]
 impl ProcessGroup {
-    fn start(program: &mut Command) -> io::Result<Self> {
-        #[cfg(unix)]
-        let watchdog = Watchdog::start_for(program)?;
-        Ok(Self {
-            program: program.spawn()?,
-            #[cfg(unix)]
-            _watchdog: watchdog,
-        })
+    fn start(program: Exec) -> io::Result<Self> {
+        use subprocess::{ExecExt, Redirection};
+
+        // The second `read` returns when this process closes the pipe or dies.
+        let watchdog = Exec::cmd("/bin/sh")
+            .args(["-c", r#"read -r group || exit; read -r line; kill -s KILL -- "-$group""#])
+            .stdin(Redirection::Pipe)
+            .stdout(Redirection::Null)
+            .stderr(Redirection::Null)
+            .setpgid()
+            .start()?;
+        let group = Self { program: program.setpgid().detached().start()?, watchdog };
+        if let Some(mut pipe) = group.watchdog.stdin.as_ref() {
+            writeln!(pipe, "{}", group.program.pid())?;
+        }
+        Ok(group)
+    }
+
+    fn kill_descendants(&mut self) {
+        self.watchdog.stdin = None;
+        let _ = self.watchdog.wait();
+    }
+}
+
+#[cfg(not(unix))]
+impl ProcessGroup {
+    fn start(program: Exec) -> io::Result<Self> {
+        Ok(Self { program: program.detached().start()? })
     }
 }
 
 impl Drop for ProcessGroup {
     fn drop(&mut self) {
+        #[cfg(unix)]
+        self.kill_descendants();
         let _ = self.program.kill();
         // A process that is stuck in the GPU's driver cannot die, so the wait has an end.
-        let deadline = Instant::now() + Duration::from_secs(2);
-        while matches!(self.program.try_wait(), Ok(None)) && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(2));
-        }
-    }
-}
-
-/// Leads a process group, and kills it when its input closes. No signal handler could do that
-/// after `kill -9`.
-#[cfg(unix)]
-struct Watchdog(Child);
-
-#[cfg(unix)]
-impl Watchdog {
-    fn start_for(program: &mut Command) -> io::Result<Self> {
-        use std::{os::unix::process::CommandExt, process::Stdio};
-
-        // `read` returns when this process closes the pipe or dies. To `kill`, 0 is its own group.
-        let shell = Command::new("/bin/sh")
-            .args(["-c", "read -r line; kill -s KILL 0"])
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()?;
-        program.process_group(shell.id() as i32);
-        Ok(Self(shell))
-    }
-}
-
-#[cfg(unix)]
-impl Drop for Watchdog {
-    fn drop(&mut self) {
-        use rustix::process::{Pid, Signal, kill_process_group};
-        let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
-        let _ = self.0.wait();
+        let _ = self.program.wait_timeout(Duration::from_secs(2));
     }
 }
 

@@ -1,6 +1,8 @@
 //! Where repairs come from: a language model, or anything else that answers a prompt.
 
-use std::{error::Error, fmt, process::Command, sync::Arc, time::Duration};
+use std::{error::Error, fmt, sync::Arc, time::Duration};
+
+use subprocess::Exec;
 
 use crate::{process::Limits, repair::error_tail};
 
@@ -89,9 +91,8 @@ impl CommandProvider {
 
 impl Provider for CommandProvider {
     fn reply(&mut self, prompt: &str) -> Result<String, Box<dyn Error + Send + Sync>> {
-        let mut shell = Command::new("sh");
-        shell.arg("-c").arg(&self.command);
-        let finished = self.limits.run(&mut shell, prompt)?;
+        let shell = Exec::cmd("sh").arg("-c").arg(&self.command);
+        let finished = self.limits.run(shell, prompt)?;
         let error = error_tail(&finished.error);
         match finished.exit_code {
             Some(0) => Ok(finished.output),

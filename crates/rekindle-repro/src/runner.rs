@@ -4,12 +4,13 @@ use std::{
     io::{self, Write},
     mem,
     path::{self, Path, PathBuf},
-    process::Command,
     sync::Arc,
     time::Duration,
 };
 
 use serde::Serialize;
+
+use subprocess::Exec;
 
 use crate::{
     Error, Provider, Result,
@@ -193,10 +194,9 @@ impl<'a> Runner<'a> {
     fn attempt(&self, path: &Path, changes: Changes) -> Result<Attempt> {
         // Python would take a name that starts with a dash for a flag.
         let argument = path::absolute(path).map_err(Error::io("read", path))?;
-        let mut python = Command::new(&self.python);
         // A script that is killed would lose its buffered output.
-        python.arg(argument).env("PYTHONUNBUFFERED", "1");
-        let finished = self.limits.run(&mut python, "").map_err(Error::io("run", &self.python))?;
+        let python = Exec::cmd(&self.python).arg(argument).env("PYTHONUNBUFFERED", "1");
+        let finished = self.limits.run(python, "").map_err(Error::io("run", &self.python))?;
         Ok(Attempt {
             path: path.into(),
             exit_code: finished.exit_code,
