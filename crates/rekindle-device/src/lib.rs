@@ -8,6 +8,7 @@ mod host;
 mod identity;
 mod loan;
 pub mod overlap;
+pub mod parallel;
 mod read;
 mod snapshot;
 mod synchronize;

@@ -58,9 +58,10 @@ impl Kernel {
         self.name
     }
 
-    /// Shares the work among this many threads, however little it is: the caller's, and rayon's.
+    /// Shares the work among up to this many threads, however little it is: the caller's, and those
+    /// of candle's pool with the feature `candle`, or else of rayon's.
     ///
-    /// By default, small products stay on the caller's thread, and large ones get as many as rayon has.
+    /// By default, small products stay on the caller's thread, and large ones get the whole pool.
     #[must_use]
     pub fn with_threads(self, threads: NonZeroUsize) -> Self {
         Self { threads: Threads(Some(threads)), ..self }
