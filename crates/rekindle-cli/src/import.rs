@@ -133,7 +133,8 @@ fn read_names(path: &Path) -> Result<Vec<String>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_LIST_SIZE + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_LIST_SIZE, "it is over 16 MiB, and so no list of names");
-    let text = encoding_rs::UTF_8.decode(&bytes).0;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
     Ok(match text.trim_start().chars().next() {
         Some('[') => serde_json::from_str(&text).context("it is not a JSON list of names")?,
         Some('{') => {

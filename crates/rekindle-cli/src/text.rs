@@ -4,10 +4,10 @@ use std::fmt;
 
 use indicatif::DecimalBytes;
 // Stored text may hold anything, and a terminal would obey its control characters.
-pub use rekindle::curves::raw::printable;
+pub use rekindle::curves::text::printable;
 use rekindle::{
     checkpoint::{CheckpointInfo, TensorInfo},
-    curves::raw::{figure, shortened},
+    curves::text::{figure, shortened},
 };
 
 /// The longest cell. `--json` has everything whole.

@@ -1,4 +1,4 @@
-//! Names and numbers for people.
+//! Formats names and numbers for a terminal, as the charts do.
 
 /// `text` without what a terminal would obey, or XML would refuse.
 pub fn printable(text: &str) -> String {
@@ -23,7 +23,7 @@ pub fn figure(value: f64) -> String {
 }
 
 /// `value` to `digits` significant digits, with an exponent only if it is very large or small.
-pub fn rounded(value: f64, digits: usize) -> String {
+pub(crate) fn rounded(value: f64, digits: usize) -> String {
     let decimals = digits.saturating_sub(1);
     let nearest = format!("{value:.decimals$e}").parse().unwrap_or(value);
     if nearest == 0. {

@@ -22,11 +22,4 @@ pub use loader::Loader;
 pub use mixture::Mixture;
 pub use tokens::{Tokens, Width, Windows};
 
-/// What rekindle's own crates share. It may change in any release.
-#[doc(hidden)]
-pub mod raw {
-    pub use crate::{
-        loader::{position_of, state_at},
-        order::{Position, permute},
-    };
-}
+pub use order::{Position, shuffled_index};

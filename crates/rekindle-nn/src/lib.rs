@@ -42,9 +42,5 @@ pub mod ops {
 /// What rekindle's other crates and its tests use. It may change in any release.
 #[doc(hidden)]
 pub mod raw {
-    pub use crate::{
-        cpu::parallel::{for_each, ranges, vectorized},
-        lora::adapter_being_built,
-        path::with_portable_path,
-    };
+    pub use crate::{lora::adapter_being_built, path::with_portable_path};
 }

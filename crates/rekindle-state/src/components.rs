@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::{Integrity, Metrics, Restored, Result, State, Stateful, step_only};
+use crate::{Integrity, Metrics, Restored, Result, State, Stateful};
 
 /// The name of the step counter's component.
 const STEP: &str = "step";
@@ -142,8 +142,7 @@ impl Stateful for Components<'_> {
 
 /// The step that a part declares itself, leaving aside those of its components.
 fn own_step(part: &Part<'_>) -> Result<Option<u64>> {
-    let state = step_only::set_during(true, || part.state())?;
-    Ok(state.step)
+    Ok(part.state()?.step)
 }
 
 impl fmt::Debug for Components<'_> {
@@ -180,5 +179,9 @@ impl Stateful for Step<'_> {
     fn restore(&mut self, restored: &Restored<'_>) -> Result<()> {
         *self.0 = restored.value()?;
         Ok(())
+    }
+
+    fn current_step(&self) -> Result<u64> {
+        Ok(*self.0)
     }
 }

@@ -1,9 +1,8 @@
 use std::fmt;
 
-use serde::{Serialize, de::DeserializeOwned};
 use twox_hash::XxHash3_128;
 
-use crate::{Result, State, Stateful, raw::Live};
+use crate::{Result, Stateful, raw::Live};
 
 /// How many bytes of a tensor are read at a time.
 const CHUNK_SIZE: usize = 1 << 20;
@@ -61,15 +60,6 @@ pub fn fingerprint(state: &(impl Stateful + ?Sized)) -> Result<Fingerprint> {
         }
     }
     Ok(Fingerprint(hasher.finish_128()))
-}
-
-/// Has `part` stand for the value of `state` in fingerprints. The rest of the value is saved too,
-/// but only reports on the run, and no later step depends on it.
-pub fn fingerprint_as<T: Serialize + DeserializeOwned>(mut state: State, part: &T) -> State {
-    if let Some(value) = &mut state.own.value {
-        value.fingerprinted = State::new().value(part).own.value.map(|part| part.json);
-    }
-    state
 }
 
 impl fmt::Display for Fingerprint {

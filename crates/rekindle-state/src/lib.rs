@@ -4,6 +4,7 @@ mod base;
 mod components;
 mod error;
 mod fingerprint;
+mod inputs;
 mod integrity;
 mod json;
 mod metrics;
@@ -15,7 +16,6 @@ mod rng;
 mod role;
 mod state;
 mod stateful;
-mod step_only;
 mod value;
 
 #[doc(hidden)]
@@ -29,6 +29,7 @@ pub use base::Base;
 pub use components::Components;
 pub use error::{Error, Result};
 pub use fingerprint::{Fingerprint, fingerprint};
+pub use inputs::{InputRecords, Inputs};
 pub use integrity::Integrity;
 pub use metrics::{Change, Event, MetricHistory, Metrics};
 pub use placement::Placement;

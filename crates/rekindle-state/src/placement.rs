@@ -47,3 +47,16 @@ pub enum Placement {
         total: usize,
     },
 }
+
+impl Placement {
+    /// The dimensions of the whole tensor, for a rank whose own has `dims`.
+    pub fn whole_dims(self, dims: &[usize]) -> Vec<usize> {
+        let mut whole = dims.to_vec();
+        if let Self::Sliced { dim, total, .. } = self
+            && let Some(len) = whole.get_mut(dim)
+        {
+            *len = total;
+        }
+        whole
+    }
+}

@@ -106,6 +106,13 @@ impl Restored<'_> {
         component.restore(&Restored { components: self.components, path })
     }
 
+    /// Whether the value of `component` comes from the checkpoint. It does not in a restore of the
+    /// weights alone, which hands back the live value.
+    pub fn has_stored_value(&self, component: &str) -> bool {
+        let handback = self.components.get(&child_path(&self.path, component));
+        handback.is_some_and(|handback| handback.is_value_stored)
+    }
+
     fn own(&self) -> Option<&Handback> {
         self.components.get(component_name(&self.path))
     }
@@ -116,10 +123,4 @@ impl Restored<'_> {
             format_args!("asks in `restore` for {what} that its `state` does not declare"),
         )
     }
-}
-
-/// Whether the checkpoint supplies the value of this component.
-pub fn brings_value(restored: &Restored<'_>, component: &str) -> bool {
-    let handback = restored.components.get(&child_path(&restored.path, component));
-    handback.is_some_and(|handback| handback.is_value_stored)
 }

@@ -101,6 +101,31 @@ impl Rng {
         Ok(())
     }
 
+    /// How far each stream has been drawn from. Streams that are still at their start are left out.
+    pub fn positions(&self) -> BTreeMap<String, u128> {
+        let mut positions = BTreeMap::new();
+        for (name, stream) in self.streams.lock().iter() {
+            let position = stream.0.lock().get_word_pos();
+            // Asking for a stream without drawing from it must not change the saved state.
+            if position > 0 {
+                positions.insert(name.clone(), position);
+            }
+        }
+        positions
+    }
+
+    /// Moves the streams back to earlier [`positions`](Self::positions), so that they repeat their
+    /// draws. A stream that is not listed goes back to its start.
+    pub fn set_positions(&self, positions: &BTreeMap<String, u128>) {
+        // Layers hold clones of the streams, so each is moved in place and none is replaced.
+        for stream in self.streams.lock().values() {
+            stream.0.lock().set_word_pos(0);
+        }
+        for (name, &position) in positions {
+            self.stream(name).0.lock().set_word_pos(position);
+        }
+    }
+
     /// Stored positions mean something only under this key, so it is part of the format.
     fn generator(&self, purpose: Purpose, name: &[u8]) -> ChaCha8Rng {
         let mut key = [0; 32];
@@ -122,37 +147,17 @@ impl Stateful for Rng {
         Ok(State::new()
             .kind("chacha8")
             .settings(&Settings { seed: self.seed })
-            .value(&stream_positions(self))
+            .value(&self.positions())
             .private())
     }
 
     fn restore(&mut self, restored: &Restored<'_>) -> Result<()> {
-        set_stream_positions(self, &restored.value()?);
+        self.set_positions(&restored.value()?);
         Ok(())
     }
-}
 
-/// How far each stream has been drawn from.
-pub fn stream_positions(rng: &Rng) -> BTreeMap<String, u128> {
-    let mut positions = BTreeMap::new();
-    for (name, stream) in rng.streams.lock().iter() {
-        let position = stream.0.lock().get_word_pos();
-        // Asking for a stream without drawing from it must not change the saved state.
-        if position > 0 {
-            positions.insert(name.clone(), position);
-        }
-    }
-    positions
-}
-
-/// A stream that is not listed goes back to its start.
-pub fn set_stream_positions(rng: &Rng, positions: &BTreeMap<String, u128>) {
-    // Layers hold clones of the streams, so each is moved in place and none is replaced.
-    for stream in rng.streams.lock().values() {
-        stream.0.lock().set_word_pos(0);
-    }
-    for (name, &position) in positions {
-        rng.stream(name).0.lock().set_word_pos(position);
+    fn current_step(&self) -> Result<u64> {
+        Ok(0)
     }
 }
 

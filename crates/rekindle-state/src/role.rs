@@ -13,3 +13,14 @@ pub enum Role {
     /// is [private](crate::Placement::Private) to its rank.
     Buffer,
 }
+
+impl Role {
+    /// The role that a parameter has by default: BatchNorm's `running_mean` and `running_var` are
+    /// buffers, and all else is trainable. A `VarBuilder` tells only the name.
+    pub fn of_name(name: &str) -> Self {
+        match name.rsplit('.').next() {
+            Some("running_mean" | "running_var") => Self::Buffer,
+            _ => Self::Trainable,
+        }
+    }
+}

@@ -1,13 +1,12 @@
-use std::any::type_name;
+use std::{any::type_name, sync::Arc};
 
 use candle_core::{Device, Tensor};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    Error, Integrity, Metrics, Placement, Result, Role, Stateful,
+    Error, Inputs, Integrity, Metrics, Placement, Result, Role, Stateful,
     json::{self, JsonText},
     raw::{LiveComponent, LiveTensor, LiveValue},
-    step_only,
 };
 
 /// A description of what a [`Stateful`] holds: tensors, a value, settings and components.
@@ -84,9 +83,6 @@ impl State {
 
     /// Says how the ranks of a job share a tensor that has been added.
     pub fn place(mut self, name: &str, placement: Placement) -> Self {
-        if step_only::is_on() {
-            return self;
-        }
         match self.own.tensors.get_mut(name) {
             Some(tensor) => tensor.declared = Some(placement),
             None => self.fail(Error::invalid(
@@ -117,9 +113,6 @@ impl State {
     /// It comes back bit for bit, infinities and NaNs included. One that serde shows would not is
     /// refused; see [`Value`](crate::Value) for what serde does not show, and for the limits.
     pub fn value<T: Serialize + DeserializeOwned>(mut self, value: &T) -> Self {
-        if step_only::is_on() {
-            return self;
-        }
         self.own.value = match json::encode_restorable(value) {
             Ok(json) => Some(LiveValue { json, fingerprinted: None, check: check_decodes_as::<T> }),
             Err(error) => {
@@ -130,13 +123,19 @@ impl State {
         self
     }
 
+    /// Has `part` stand for the [value](Self::value) in a [fingerprint](crate::fingerprint). Use it
+    /// if the rest of the value only reports on the run, and no later step depends on it.
+    pub fn fingerprint_as<T: Serialize + DeserializeOwned>(mut self, part: &T) -> Self {
+        if let Some(value) = &mut self.own.value {
+            value.fingerprinted = json::encode_restorable(part).ok();
+        }
+        self
+    }
+
     /// Sets the settings: what the program chose, which a restore compares and never replaces.
     ///
     /// Sequences are compared in order, so use a `BTreeSet` in place of a `HashSet`.
     pub fn settings<T: Serialize + ?Sized>(mut self, settings: &T) -> Self {
-        if step_only::is_on() {
-            return self;
-        }
         self.own.settings = match json::encode(settings) {
             Ok(encoded) => Some(json::canonical(encoded)),
             Err(error) => {
@@ -144,6 +143,12 @@ impl State {
                 None
             }
         };
+        self
+    }
+
+    /// Declares the files that it reads, which have to be the same at a resume.
+    pub fn inputs(mut self, inputs: Arc<dyn Inputs>) -> Self {
+        self.own.inputs = Some(inputs);
         self
     }
 
@@ -191,9 +196,6 @@ impl State {
         role: Role,
         variable: bool,
     ) -> Self {
-        if step_only::is_on() {
-            return self;
-        }
         let name = name.into();
         let tensor = LiveTensor::new(tensor, role, variable);
         if name == "__metadata__" {

@@ -2,7 +2,7 @@ use std::sync::PoisonError;
 
 use candle_nn::VarMap;
 
-use crate::{Restored, Result, State, raw::usual_role, state::describe, step_only};
+use crate::{Restored, Result, Role, State, state::describe};
 
 /// Something that can be saved in a checkpoint and restored from it.
 ///
@@ -62,19 +62,19 @@ pub trait Stateful {
 
     /// The [step](State::step) that [`state`](Self::state) gives, or 0.
     ///
-    /// It is asked after every training step. By default it calls `state`, during which a [`State`]
-    /// ignores tensors, values and settings. A type with very many tensors may answer more directly.
+    /// A run asks for it after every training step. The default calls `state`, which encodes the
+    /// value and lists the tensors, so a type with a large value or many tensors should override it.
     ///
     /// # Errors
     ///
     /// By default, if `state` fails for this type or for one of its components.
     fn current_step(&self) -> Result<u64> {
-        let state = step_only::set_during(true, || describe(self))?;
+        let state = describe(self)?;
         Ok(state.effective_step().unwrap_or(0))
     }
 }
 
-/// Every variable counts as [trainable](crate::Role::Trainable), except BatchNorm's running statistics.
+/// Every variable counts as [trainable](Role::Trainable), except BatchNorm's running statistics.
 ///
 /// A `VarMap` has no [`Integrity`](crate::Integrity): if a restore fails while it streams, the
 /// values are undefined until another succeeds.
@@ -83,7 +83,7 @@ impl Stateful for VarMap {
         let vars = self.data().lock().unwrap_or_else(PoisonError::into_inner);
         let mut state = State::new();
         for (name, var) in vars.iter() {
-            state = state.tensor(name, var, usual_role(name));
+            state = state.tensor(name, var, Role::of_name(name));
         }
         Ok(state)
     }

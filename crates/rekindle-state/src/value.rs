@@ -40,6 +40,10 @@ impl<T: Serialize + DeserializeOwned> Stateful for Value<T> {
         self.0 = restored.value()?;
         Ok(())
     }
+
+    fn current_step(&self) -> Result<u64> {
+        Ok(0)
+    }
 }
 
 impl<T> Deref for Value<T> {
@@ -82,5 +86,9 @@ impl<T: Serialize> Stateful for Settings<T> {
 
     fn restore(&mut self, _: &Restored<'_>) -> Result<()> {
         Ok(())
+    }
+
+    fn current_step(&self) -> Result<u64> {
+        Ok(0)
     }
 }

@@ -1,4 +1,4 @@
-//! Asking for the step costs nothing, and agrees with the description.
+//! Asking our own types for the step costs nothing, and the answer agrees with the description.
 
 use rekindle_state::{Components, Restored, Result, Settings, State, Stateful, Value, raw::Live};
 use serde::{Deserialize, Serialize, Serializer};
@@ -30,12 +30,13 @@ impl<T: Serialize + for<'a> Deserialize<'a>> Stateful for Own<T> {
 }
 
 #[test]
-fn no_value_is_encoded_to_find_the_step() -> Result<()> {
+fn values_and_settings_are_not_encoded_to_find_the_step() -> Result<()> {
     let state = || {
-        Components::extending(Own(None, NeverEncoded))
+        Components::new()
             .with("value", Value(NeverEncoded))
             .with("settings", Settings(NeverEncoded))
-            .with_private("own", Own(Some(3), NeverEncoded))
+            .with_private("private", Value(NeverEncoded))
+            .with("own", Own(Some(3), 0))
     };
     assert_eq!(state().current_step()?, 3);
     assert_eq!(state().with_step(&mut 2).current_step()?, 2);

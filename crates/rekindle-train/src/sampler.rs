@@ -1,4 +1,4 @@
-use rekindle_data::raw::permute;
+use rekindle_data::shuffled_index;
 use rekindle_state::{Restored, State, Stateful};
 use serde::{Deserialize, Serialize};
 
@@ -125,7 +125,7 @@ impl Sampler {
         let mut indices = Vec::with_capacity((end - start) as usize);
         for position in start..end {
             let index = match seed {
-                Some(seed) => permute(position, len, seed, epoch),
+                Some(seed) => shuffled_index(position, len, seed, epoch),
                 None => position,
             };
             indices.push(index as usize);

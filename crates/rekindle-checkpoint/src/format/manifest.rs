@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use rekindle_state::{
-    Role,
-    raw::{InputRecords, Json, JsonText},
+    InputRecords, Role,
+    raw::{Json, JsonText},
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 

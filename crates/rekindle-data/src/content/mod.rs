@@ -17,10 +17,7 @@ use std::{
 
 pub use file::Content;
 use file::{Mismatch, Record};
-use rekindle_state::{
-    Difference,
-    raw::{InputRecords, Inputs},
-};
+use rekindle_state::{Difference, InputRecords, Inputs};
 
 use crate::Result;
 

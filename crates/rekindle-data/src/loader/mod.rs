@@ -7,8 +7,7 @@ use std::{fmt, ops::Range, sync::Arc};
 use parking_lot::Mutex;
 use pool::Pool;
 use reader::{ReadBatch, Reader};
-use rekindle_state::raw::Inputs;
-pub use saved::{position_of, state_at};
+use rekindle_state::Inputs;
 
 use crate::{
     BoxError, Collate, Error, Mixture, Result,

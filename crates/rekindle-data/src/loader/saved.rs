@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rekindle_state::{Error, Restored, Result, State, Stateful, raw::with_inputs};
+use rekindle_state::{Error, Restored, Result, State, Stateful};
 use serde::{Deserialize, Serialize};
 
 use super::Loader;
@@ -61,26 +61,29 @@ impl<B> Loader<B> {
     }
 }
 
-/// Where a loader is now.
-pub fn position_of<B>(loader: &Loader<B>) -> Position {
-    loader.position.clone()
-}
+impl<B> Loader<B> {
+    /// Where the loader is now, for [`state_at`](Self::state_at).
+    pub fn position(&self) -> Position {
+        self.position.clone()
+    }
 
-/// Describes a loader as it was at an earlier position.
-///
-/// # Errors
-///
-/// If one of its settings cannot be used.
-pub fn state_at<B>(loader: &Loader<B>, position: &Position) -> Result<State> {
-    loader.check().map_err(|error| Error::invalid("the loader cannot be used:", error))?;
-    let state = State::new().kind("loader").settings(&loader.settings());
-    let state = state.value(&loader.value_at(position));
-    Ok(with_inputs(state, loader.order.sources.contents.clone()))
+    /// Describes the loader as it was at an earlier position. A loop that has taken a batch and not
+    /// trained on it yet saves this, so that a resume gets that batch again.
+    ///
+    /// # Errors
+    ///
+    /// If one of its settings cannot be used.
+    pub fn state_at(&self, position: &Position) -> Result<State> {
+        self.check().map_err(|error| Error::invalid("the loader cannot be used:", error))?;
+        let state = State::new().kind("loader").settings(&self.settings());
+        let state = state.value(&self.value_at(position));
+        Ok(state.inputs(self.order.sources.contents.clone()))
+    }
 }
 
 impl<B> Stateful for Loader<B> {
     fn state(&self) -> Result<State> {
-        state_at(self, &self.position)
+        self.state_at(&self.position)
     }
 
     fn restore(&mut self, restored: &Restored<'_>) -> Result<()> {

@@ -11,7 +11,7 @@ mod source;
 use std::sync::Arc;
 
 use interleave::Interleave;
-pub use permutation::permute;
+pub use permutation::shuffled_index;
 use rekindle_state::{Rng, Stream};
 pub use skips::Skips;
 pub use source::{Cursor, Source, Sources};
@@ -29,15 +29,16 @@ pub struct Order {
     pub world_size: u64,
 }
 
-/// Where the whole job stands. What was skipped counts as passed.
+/// A [`Loader`](crate::Loader)'s place in its data, which is the same on every rank. Skipped batches
+/// count as passed.
 #[derive(Clone, Debug)]
 pub struct Position {
     /// How many batches lie before it.
-    pub batches: u64,
+    pub(crate) batches: u64,
     /// How many samples do.
-    pub samples: u64,
+    pub(crate) samples: u64,
     /// One for each source, in their order.
-    pub cursors: Vec<Cursor>,
+    pub(crate) cursors: Vec<Cursor>,
 }
 
 pub struct Sample {
@@ -101,7 +102,7 @@ impl Order {
         position.samples = position.samples.saturating_add(1);
 
         let index = match self.seed {
-            Some(seed) => permute(offset, *len, shuffle_seed(seed, name), epoch),
+            Some(seed) => shuffled_index(offset, *len, shuffle_seed(seed, name), epoch),
             None => offset,
         };
         let stream_name = format!("data/{name}/{epoch}/{index}");

@@ -1,8 +1,22 @@
 //! The order of a shuffled epoch.
 
-/// A keyed permutation of `0..len`: a Feistel network over the next power of 4, applied until the
-/// result is in range. Stored positions mean something only under it, so it is part of the format.
-pub fn permute(position: u64, len: u64, seed: u64, epoch: u64) -> u64 {
+/// The index of the item at `position` in a shuffled epoch of `len` items. It takes no memory, and
+/// gives the same order in every release, since stored positions depend on it.
+///
+/// ```
+/// use rekindle_data::shuffled_index;
+///
+/// let mut order = Vec::from_iter((0..5).map(|position| shuffled_index(position, 5, 7, 0)));
+/// order.sort();
+/// assert_eq!(order, [0, 1, 2, 3, 4]);
+/// ```
+///
+/// # Panics
+///
+/// If `position` is not below `len`.
+pub fn shuffled_index(position: u64, len: u64, seed: u64, epoch: u64) -> u64 {
+    assert!(position < len, "position {position} is not within an epoch of {len} items");
+    // A Feistel network over the next power of 4, applied until the result is in range.
     const ROUNDS: u64 = 8;
     let index_bits = u64::BITS - (len - 1).leading_zeros();
     // Halves of under 3 bits would leave some orders far likelier than others.

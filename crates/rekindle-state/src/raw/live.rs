@@ -2,12 +2,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use candle_core::{Device, Tensor};
 
-use super::{Inputs, child_path, component_name, whole_dims};
+use super::{child_path, component_name};
 use crate::{
-    Error, Integrity, Metrics, Placement, Result, Role, State, Stateful,
+    Error, Inputs, Integrity, Metrics, Placement, Result, Role, State, Stateful,
     json::{self, Json, JsonText},
     state::describe,
-    step_only,
 };
 
 /// A state's description, checked and flattened into named components.
@@ -80,7 +79,7 @@ impl LiveTensor {
         }
         let end = dims.get(dim).and_then(|len| len.checked_add(start));
         let is_in_range = end.is_some_and(|end| end <= total);
-        let whole_size = rekindle_device::checked_size(dtype, &whole_dims(self.placement(), dims));
+        let whole_size = rekindle_device::checked_size(dtype, &self.placement().whole_dims(dims));
         if !is_in_range || whole_size.is_none() {
             return Err(format!(
                 "has shape {dims:?}, which from {start} on along dimension {dim} does not fit a \
@@ -98,8 +97,7 @@ impl Live {
     ///
     /// If describing it fails, a name is invalid or used twice, or a tensor could not be restored.
     pub fn of(stateful: &(impl Stateful + ?Sized)) -> Result<Self> {
-        // A `state` that is asked only for its step may itself need the whole of another.
-        let state = step_only::set_during(false, || describe(stateful))?;
+        let state = describe(stateful)?;
         let mut live = Self { step: state.effective_step(), ..Self::default() };
         live.add(String::new(), state)?;
         Ok(live)

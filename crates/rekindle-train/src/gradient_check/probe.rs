@@ -3,7 +3,7 @@
 use std::{array, collections::HashMap};
 
 use candle_core::{CpuStorage, DType, Device, Storage, Tensor, Var};
-use rekindle_nn::raw::{for_each, ranges, vectorized};
+use rekindle_device::parallel::{for_each, ranges, vectorized};
 
 use crate::Result;
 

@@ -3,10 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use candle_core::Tensor;
-use rekindle_state::{
-    Rng,
-    raw::{set_stream_positions, stream_positions},
-};
+use rekindle_state::Rng;
 
 use super::{
     BUILD_IN_F32, WrongGradient, inconclusive,
@@ -60,7 +57,7 @@ impl<'a> Subject<'a> {
             params,
             rng,
             loss,
-            stream_positions: stream_positions(rng),
+            stream_positions: rng.positions(),
             buffers: BufferBackup::of(params)?,
             probes,
             center_loss: 0.,
@@ -122,7 +119,7 @@ impl<'a> Subject<'a> {
 
     pub fn put_back(&mut self) -> Result<()> {
         self.is_put_back = true;
-        set_stream_positions(self.rng, &self.stream_positions);
+        self.rng.set_positions(&self.stream_positions);
         // If this fails halfway, the weights must not be trained on or saved.
         self.params.integrity.update(|| {
             self.buffers.put_back()?;
@@ -208,7 +205,7 @@ impl<'a> Subject<'a> {
     }
 
     fn evaluate(&mut self) -> Result<Tensor> {
-        set_stream_positions(self.rng, &self.stream_positions);
+        self.rng.set_positions(&self.stream_positions);
         self.buffers.put_back()?;
         let loss = (self.loss)()?;
         let shape = format_args!("of shape {:?}", loss.shape());

@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Shape, Tensor, Var};
 use candle_nn::{Init, var_builder::SimpleBackend};
 use rekindle_runtime::warn;
-use rekindle_state::{Placement, Rng, Role, raw::whole_dims};
+use rekindle_state::{Placement, Rng, Role};
 
 use super::{Params, Registry, init};
 use crate::{Result, error::invalid};
@@ -151,7 +151,7 @@ impl Registry {
         match self.placements.get(name) {
             Some(&placement @ Placement::Sliced { dim, start, .. }) => {
                 // Each rank draws the whole, so the values do not depend on the number of ranks.
-                let whole_shape = Shape::from(whole_dims(placement, shape.dims()));
+                let whole_shape = Shape::from(placement.whole_dims(shape.dims()));
                 let whole = init::draw(init, &whole_shape, &stream)?;
                 Ok(whole.narrow(dim, start, shape.dim(dim)?)?)
             }

@@ -3,10 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use candle_core::{Tensor, Var};
-use rekindle_state::{
-    Base, Placement, Role,
-    raw::{LoraSettings, usual_role},
-};
+use rekindle_state::{Base, Placement, Role, raw::LoraSettings};
 
 use super::Selector;
 use crate::{Result, error::invalid};
@@ -72,7 +69,7 @@ impl Registry {
 
     pub fn role(&self, name: &str) -> Role {
         // A running statistic changes even in a frozen layer.
-        if usual_role(name) == Role::Buffer {
+        if Role::of_name(name) == Role::Buffer {
             return Role::Buffer;
         }
         // Where several declarations select it, a buffer wins over a frozen weight.

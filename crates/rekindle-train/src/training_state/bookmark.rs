@@ -5,38 +5,43 @@
 
 use std::collections::BTreeMap;
 
-use rekindle_data::{
-    Loader,
-    raw::{Position, position_of, state_at},
-};
-use rekindle_state::{Restored, Result, Rng, State, Stateful, raw::stream_positions};
+use rekindle_data::Position;
+use rekindle_state::{Restored, Result, Rng, State, Stateful};
 
+use super::batch_source::{BatchSource, LOADER, SAMPLER};
 use crate::Sampler;
 
 pub struct Bookmark {
-    pub sampler: Option<Sampler>,
-    data: Option<Position>,
+    place: Option<Place>,
     streams: BTreeMap<String, u128>,
 }
 
+/// Where the source of batches stood.
+enum Place {
+    Sampler(Sampler),
+    Loader(Position),
+}
+
 impl Bookmark {
-    pub fn new<B>(sampler: Option<&Sampler>, data: Option<&Loader<B>>, rng: &Rng) -> Self {
-        Self {
-            sampler: sampler.cloned(),
-            data: data.map(position_of),
-            streams: stream_positions(rng),
+    pub fn new<B>(batches: &BatchSource<B>, rng: &Rng) -> Self {
+        let place = match batches {
+            BatchSource::Sampler(sampler) => Some(Place::Sampler(sampler.clone())),
+            BatchSource::Loader(loader) => Some(Place::Loader(loader.position())),
+            BatchSource::None | BatchSource::Ambiguous => None,
+        };
+        Self { place, streams: rng.positions() }
+    }
+
+    /// Adds the random streams and the source of batches to `state`, as they were at the bookmark.
+    pub fn describe<B>(&self, state: State, batches: &BatchSource<B>, rng: &Rng) -> State {
+        let state = state.component("rng", &Described(|| Ok(rng.state()?.value(&self.streams))));
+        match (&self.place, batches) {
+            (Some(Place::Sampler(sampler)), _) => state.component(SAMPLER, sampler),
+            (Some(Place::Loader(position)), BatchSource::Loader(loader)) => {
+                state.component(LOADER, &Described(|| loader.state_at(position)))
+            }
+            _ => state,
         }
-    }
-
-    pub fn rng<'a>(&'a self, rng: &'a Rng) -> impl Stateful + 'a {
-        Described(|| Ok(rng.state()?.value(&self.streams)))
-    }
-
-    pub fn data<'a, B>(&'a self, data: &'a Loader<B>) -> impl Stateful + 'a {
-        Described(|| match &self.data {
-            Some(position) => state_at(data, position),
-            None => data.state(),
-        })
     }
 }
 

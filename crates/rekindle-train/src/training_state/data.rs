@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use rekindle_data::Loader;
 
-use super::TrainingState;
+use super::{TrainingState, batch_source::BatchSource};
 use crate::{Optimizer, Result, error::invalid};
 
 impl<O: Optimizer> TrainingState<O> {
     /// Sets the source of [`next_batch`](Self::next_batch), which is saved as the component `data`.
+    /// A state has a loader or a [sampler](Self::with_sampler), and not both.
     ///
     /// # Example
     ///
@@ -41,8 +42,7 @@ impl<O: Optimizer> TrainingState<O> {
             optimizer: self.optimizer,
             rng: self.rng,
             scheduler: self.scheduler,
-            sampler: self.sampler,
-            data: Some(data),
+            batches: self.batches.with_loader(data),
             config: self.config,
             ema: self.ema,
             progress: self.progress,
@@ -101,17 +101,24 @@ impl<O: Optimizer, B> TrainingState<O, B> {
 
     /// The loader.
     pub fn data(&self) -> Option<&Loader<B>> {
-        self.data.as_ref()
+        match &self.batches {
+            BatchSource::Loader(loader) => Some(loader),
+            _ => None,
+        }
     }
 
     /// The number of the batch that is being trained on. A loader's numbers count what it skips.
     pub(super) fn current_batch(&self) -> u64 {
-        let last_taken = self.data.as_ref().and_then(|data| data.batches().checked_sub(1));
+        let last_taken = self.data().and_then(|data| data.batches().checked_sub(1));
         last_taken.unwrap_or(self.progress.position.batches)
     }
 
     fn usable_data(&mut self) -> Result<&mut Loader<B>> {
         self.integrity.check()?;
-        self.data.as_mut().ok_or_else(|| invalid("there is no loader; add one with `with_data`"))
+        self.batches.check()?;
+        match &mut self.batches {
+            BatchSource::Loader(loader) => Ok(loader),
+            _ => Err(invalid("there is no loader; add one with `with_data`")),
+        }
     }
 }

@@ -1,3 +1,4 @@
+mod batch_source;
 mod bookmark;
 mod data;
 mod imported;
@@ -8,14 +9,12 @@ mod step;
 
 use std::fmt;
 
+use batch_source::BatchSource;
 use bookmark::Bookmark;
 pub use non_finite::NonFinite;
 use progress::Progress;
-use rekindle_data::Loader;
 use rekindle_runtime::warn;
-use rekindle_state::{
-    Integrity, MODEL, Metrics, Restored, Rng, Settings, State, Stateful, raw::brings_value,
-};
+use rekindle_state::{Integrity, MODEL, Metrics, Restored, Rng, Settings, State, Stateful};
 use serde::Serialize;
 
 use crate::{
@@ -26,7 +25,7 @@ use crate::{
 /// Everything that a usual training loop has to remember, and the step that moves it on.
 ///
 /// It is saved as the components `model`, `optimizer`, `rng` and `loop`, and if they are given,
-/// `scheduler`, `sampler`, `data`, `ema` and `config`. To add your own, use
+/// `scheduler`, `sampler` or `data`, `ema` and `config`. To add your own, use
 /// [`Components::extending`](rekindle_state::Components::extending).
 ///
 /// After each update it records the [metrics](Metrics) `loss`, `lr` and, if it clips,
@@ -60,8 +59,7 @@ pub struct TrainingState<O, B = ()> {
     optimizer: O,
     rng: Rng,
     scheduler: Option<Box<dyn Scheduler + Send + Sync>>,
-    sampler: Option<Sampler>,
-    data: Option<Loader<B>>,
+    batches: BatchSource<B>,
     config: Option<Box<dyn Stateful + Send + Sync>>,
     ema: Option<Ema>,
     progress: Progress,
@@ -86,8 +84,7 @@ impl<O: Optimizer> TrainingState<O> {
             optimizer,
             rng,
             scheduler: None,
-            sampler: None,
-            data: None,
+            batches: BatchSource::None,
             config: None,
             ema: None,
             non_finite: NonFinite::default(),
@@ -113,10 +110,11 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         Self { scheduler: Some(Box::new(scheduler)), ..self }
     }
 
-    /// Sets the source of [`next_indices`](Self::next_indices).
+    /// Sets the source of [`next_indices`](Self::next_indices). A state has a sampler or a
+    /// [loader](TrainingState::with_data), and not both.
     #[must_use]
     pub fn with_sampler(self, sampler: Sampler) -> Self {
-        Self { sampler: Some(sampler), ..self }
+        Self { batches: self.batches.with_sampler(sampler), bookmark: None, ..self }
     }
 
     /// Records the run's configuration. A resume with another is refused, by the field's name.
@@ -162,9 +160,10 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     /// smaller than the number of ranks.
     pub fn next_indices(&mut self) -> Result<Vec<usize>> {
         self.integrity.check()?;
+        self.batches.check()?;
         self.set_bookmark();
         let rank = self.rank();
-        let Some(sampler) = &mut self.sampler else {
+        let BatchSource::Sampler(sampler) = &mut self.batches else {
             return Err(invalid(
                 "there is no sampler to take indices from; add one with `with_sampler`",
             ));
@@ -204,13 +203,10 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         self.progress.position.step
     }
 
-    /// How many epochs the [loader](Loader::epoch) has handed out whole or, without one, the
-    /// [sampler](Self::with_sampler). 0 with neither.
+    /// How many epochs the [loader](TrainingState::with_data) or the [sampler](Self::with_sampler)
+    /// has handed out whole. 0 with neither.
     pub fn epoch(&self) -> u64 {
-        match &self.data {
-            Some(data) => data.epoch(),
-            None => self.sampler.as_ref().map_or(0, Sampler::epoch),
-        }
+        self.batches.epoch()
     }
 
     /// The last batch's loss. It is saved, so a resumed run knows it too.
@@ -263,7 +259,10 @@ impl<O: Optimizer, B> TrainingState<O, B> {
 
     /// The sampler.
     pub fn sampler(&self) -> Option<&Sampler> {
-        self.sampler.as_ref()
+        match &self.batches {
+            BatchSource::Sampler(sampler) => Some(sampler),
+            _ => None,
+        }
     }
 
     /// The moving average of the weights.
@@ -274,46 +273,33 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     /// Comes before a batch is handed out.
     fn set_bookmark(&mut self) {
         if self.bookmark.is_none() {
-            let bookmark = Bookmark::new(self.sampler.as_ref(), self.data.as_ref(), &self.rng);
-            self.bookmark = Some(bookmark);
+            self.bookmark = Some(Bookmark::new(&self.batches, &self.rng));
         }
     }
 
     /// Adds the random streams and the source of batches, as of the last batch that was trained on.
-    fn describe_positions(&self, mut state: State) -> State {
+    fn describe_positions(&self, state: State) -> State {
         let bookmark = match &self.bookmark {
             Some(bookmark) => bookmark,
-            None => &Bookmark::new(self.sampler.as_ref(), self.data.as_ref(), &self.rng),
+            None => &Bookmark::new(&self.batches, &self.rng),
         };
-        state = state.component("rng", &bookmark.rng(&self.rng));
-        if let Some(sampler) = bookmark.sampler.as_ref().or(self.sampler.as_ref()) {
-            state = state.component("sampler", sampler);
-        }
-        if let Some(data) = &self.data {
-            state = state.component("data", &bookmark.data(data));
-        }
-        state
+        bookmark.describe(state, &self.batches, &self.rng)
     }
 
     fn restore_positions(&mut self, restored: &Restored<'_>) -> rekindle_state::Result<()> {
         // A restore of the weights alone must not take back the batch that the loop holds.
-        if self.bookmark.is_some() && !brings_value(restored, "loop") {
+        if self.bookmark.is_some() && !restored.has_stored_value("loop") {
             return Ok(());
         }
         self.bookmark = None;
         restored.component("rng", &mut self.rng)?;
-        if let Some(sampler) = &mut self.sampler {
-            restored.component("sampler", sampler)?;
-        }
-        if let Some(data) = &mut self.data {
-            restored.component("data", data)?;
-        }
-        Ok(())
+        self.batches.restore(restored)
     }
 }
 
 impl<O: Optimizer, B> Stateful for TrainingState<O, B> {
     fn state(&self) -> rekindle_state::Result<State> {
+        self.batches.check()?;
         let mut state = State::new()
             .guarded_by(&self.integrity)
             .step(self.step())
@@ -356,13 +342,13 @@ impl<O: Optimizer, B> Stateful for TrainingState<O, B> {
     }
 }
 
-impl<O, B> fmt::Debug for TrainingState<O, B> {
+impl<O: Optimizer, B> fmt::Debug for TrainingState<O, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("TrainingState")
             .field("settings", &self.progress.settings)
             .field("position", &self.progress.position)
-            .field("sampler", &self.sampler)
-            .field("data", &self.data)
+            .field("sampler", &self.sampler())
+            .field("data", &self.data())
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,6 @@
 //! The component `loop`: how far training has come.
 
-use rekindle_state::{Error, Restored, Result, Role, State, Stateful, raw::fingerprint_as};
+use rekindle_state::{Error, Restored, Result, Role, State, Stateful};
 use serde::{Deserialize, Serialize};
 
 use crate::{Clipping, Gradients, Params};
@@ -107,7 +107,7 @@ impl Stateful for Progress {
             .value(&self.position)
             .variable_names(self.params.device());
         let fingerprinted = Position { pending_loss: None, update_loss: None, ..self.position };
-        state = fingerprint_as(state, &fingerprinted);
+        state = state.fingerprint_as(&fingerprinted);
         for (name, _, sum) in self.pending.iter() {
             state = state.variable_tensor(name, sum, Role::Trainable);
         }

@@ -1,10 +1,11 @@
 //! The step's decisions, which are those of the whole job if it has several ranks.
 
 use rekindle_runtime::{Collectives, Rank};
-use rekindle_state::{Placement, raw::whole_dims};
+use rekindle_state::Placement;
 use serde::{Deserialize, Serialize};
 
 use super::TrainingState;
+use super::batch_source::BatchSource;
 use crate::{
     Clipping, Optimizer, Result,
     error::{invalid, require_non_negative},
@@ -62,7 +63,10 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         collectives: impl Collectives + Send + Sync + 'static,
     ) -> Self {
         let rank = collectives.rank();
-        self.data = self.data.map(|data| data.for_rank(rank.index(), rank.world_size()));
+        if let BatchSource::Loader(loader) = self.batches {
+            let loader = loader.for_rank(rank.index(), rank.world_size());
+            self.batches = BatchSource::Loader(Box::new(loader));
+        }
         Self { job: Some(Job::new(collectives)), ..self }
     }
 
@@ -158,7 +162,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     fn check_clipping_alone(&self, name: &str) -> Result<()> {
         let placement = self.params.placement(name);
         if let Some(parameter) = self.params.get(name)
-            && whole_dims(placement, parameter.dims()) != parameter.dims()
+            && placement.whole_dims(parameter.dims()) != parameter.dims()
         {
             return Err(invalid(format_args!(
                 "cannot clip: this rank has only a slice of `{name}`, and so only part of the norm; \

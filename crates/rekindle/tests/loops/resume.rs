@@ -182,17 +182,28 @@ fn train_until_stopped(store: &Store, from_loader: bool, stop_at: u64) -> Result
     let model = linear(1, 1, params.builder())?;
     let optimizer = AdamW::new(&params, AdamConfig::new(0.1))?;
     let points = rekindle::data::from_fn(10, |index, _| Ok(vec![index as f32]));
-    let mut state = TrainingState::new(params, optimizer, Rng::seeded(1))
-        .with_sampler(Sampler::shuffled(10, 3, 1)?)
-        .with_data(rekindle::data::Loader::new(points).batch(3).shuffled(1));
+    let state = TrainingState::new(params, optimizer, Rng::seeded(1));
+    if from_loader {
+        let state = state.with_data(rekindle::data::Loader::new(points).batch(3).shuffled(1));
+        return stop_with_a_batch(store, state, &model, stop_at, |state| Ok(state.next_batch()?));
+    }
+    let state = state.with_sampler(Sampler::shuffled(10, 3, 1)?);
+    stop_with_a_batch(store, state, &model, stop_at, |state| {
+        let indices = state.next_indices()?.into_iter().map(|index| index as f32);
+        Ok(Tensor::from_iter(indices, CPU)?.unsqueeze(1)?)
+    })
+}
+
+fn stop_with_a_batch<B>(
+    store: &Store,
+    mut state: TrainingState<AdamW, B>,
+    model: &impl Module,
+    stop_at: u64,
+    next_inputs: impl Fn(&mut TrainingState<AdamW, B>) -> Result<Tensor>,
+) -> Result<String> {
     let mut run = Checkpointer::new(store, "test").resume(&mut state)?;
     loop {
-        let inputs = if from_loader {
-            state.next_batch()?
-        } else {
-            let indices = state.next_indices()?.into_iter().map(|index| index as f32);
-            Tensor::from_iter(indices, CPU)?.unsqueeze(1)?
-        };
+        let inputs = next_inputs(&mut state)?;
         let noise = state.rng().stream("noise").randn(inputs.shape(), DType::F32, CPU)?;
         if state.step() == stop_at {
             break;
@@ -225,5 +236,22 @@ fn restoring_only_the_weights_leaves_the_batch_that_the_loop_holds() -> Result<(
     assert_ne!(program.state.next_indices()?, held);
     checkpoint.restore(&mut program)?;
     assert_eq!(program.state.next_indices()?, held);
+    Ok(())
+}
+
+#[test]
+fn a_state_with_both_a_sampler_and_a_loader_is_refused() -> Result<()> {
+    let params = Params::seeded(1, CPU);
+    linear(1, 1, params.builder())?;
+    let optimizer = AdamW::new(&params, AdamConfig::new(0.1))?;
+    let points = rekindle::data::from_fn(10, |index, _| Ok(vec![index as f32]));
+    let mut state = TrainingState::new(params, optimizer, Rng::seeded(1))
+        .with_sampler(Sampler::sequential(10, 3)?)
+        .with_data(rekindle::data::Loader::new(points));
+
+    let resumed = Checkpointer::new(&Store::memory(), "test").resume(&mut state);
+    assert!(resumed.unwrap_err().to_string().contains("both a sampler and a loader"));
+    assert!(state.next_batch().is_err());
+    assert!(state.next_indices().is_err());
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Difference, Error, MODEL, RestoreOptions, Result, Role,
     json::Json,
-    raw::{Live, LiveComponent, is_within, model::with_moved_base, settings, whole_dims},
+    raw::{Live, LiveComponent, is_within, model::with_moved_base, settings},
     restored::Handback,
 };
 
@@ -256,7 +256,7 @@ impl<'a> Matcher<'a> {
             };
 
             let dtype = entry.tensor.dtype();
-            let dims = whole_dims(entry.placement(), entry.tensor.dims());
+            let dims = entry.placement().whole_dims(entry.tensor.dims());
             let shape_fits = entry.variable || dims == stored.shape;
             if dtype != stored.dtype || !shape_fits {
                 let stored_layout = show_layout(stored.dtype, &stored.shape);

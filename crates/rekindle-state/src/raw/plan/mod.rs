@@ -15,11 +15,12 @@ pub use outline::{Outline, StoredComponent, StoredTensor};
 use rekindle_device::Identity;
 pub use target::{Cut, Target};
 
-use super::{InputRecords, Inputs, Live, Restore, is_within};
+use super::{Live, Restore, is_within};
 use crate::{
     Error, Integrity, Metrics, RestoreOptions, RestoreReport, Restored, Result, Role, Stateful,
     integrity::DirtyScope, restored::Handback,
 };
+use crate::{InputRecords, Inputs};
 
 /// A variable tensor, which is made only once the restore goes ahead.
 #[derive(Debug)]

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use candle_core::DType;
 
 use crate::{
-    Role,
+    InputRecords, Role,
     json::{Json, JsonText},
-    raw::{InputRecords, PairImported},
+    raw::PairImported,
 };
 
 /// A checkpoint without its bytes.
