@@ -5,21 +5,22 @@ use anyhow::{Result, ensure};
 use crate::programs::{Run, cargo};
 
 const STORAGE: &[&str] = &["tokio", "object_store"];
-const CLOUDS: &[&str] = &["reqwest", "hyper"];
+const CLOUDS: &[&str] = &["reqwest", "hyper", "ureq"];
 const HEAVY: &[&str] = &["candle-core", "tokio", "object_store"];
 
 /// Each library, the others that it may pull in, and what else it must not.
-pub const LIBRARIES: [(&str, &[&str], &[&str]); 13] = [
+pub const LIBRARIES: [(&str, &[&str], &[&str]); 14] = [
     ("rekindle-runtime", &[], STORAGE),
     ("rekindle-device", &[], STORAGE),
     ("rekindle-state", &["device"], STORAGE),
+    ("rekindle-weights", &["device", "state"], &["tokio", "object_store", "ureq"]),
     ("rekindle-diagnostics", &["runtime"], STORAGE),
-    ("rekindle-nn", &["device", "state"], STORAGE),
+    ("rekindle-nn", &["device", "state", "weights"], STORAGE),
     ("rekindle-curves", &["device", "runtime", "state"], STORAGE),
     ("rekindle-data", &["device", "state"], STORAGE),
-    ("rekindle-train", &["data", "device", "nn", "runtime", "state"], STORAGE),
-    ("rekindle-checkpoint", &["device", "runtime", "state"], CLOUDS),
-    ("rekindle-torch", &["checkpoint", "device", "runtime", "state"], CLOUDS),
+    ("rekindle-train", &["data", "device", "nn", "runtime", "state", "weights"], STORAGE),
+    ("rekindle-checkpoint", &["device", "runtime", "state", "weights"], CLOUDS),
+    ("rekindle-torch", &["checkpoint", "device", "runtime", "state", "weights"], CLOUDS),
     ("rekindle-repro", &[], HEAVY),
     ("rekindle-i4", &[], &["candle-core", "rayon", "libc"]),
     ("rekindle-i4-kernels", &["i4"], HEAVY),

@@ -23,6 +23,8 @@ pub use rekindle_state::{
     Components, MetricHistory, Metrics, RestoreOptions, RestoreReport, Rng, Settings, Stateful,
     Value, candle_nn,
 };
+pub use rekindle_weights as weights;
+pub use rekindle_weights::{ExportOptions, Exported};
 
 pub use api::{
     checkpoint::Checkpoint,
@@ -30,8 +32,8 @@ pub use api::{
     copy::{Copied, CopyOptions},
     import::{ImportOptions, Imported},
     inspect::{
-        ComponentInfo, Damage, Description, Diff, ExportOptions, Exported, Origin, SettingChange,
-        TensorDiff, TensorInfo, ValueDiff, Verification,
+        ComponentInfo, Damage, Description, Diff, Origin, SettingChange, TensorDiff, TensorInfo,
+        ValueDiff, Verification,
     },
     manage::{PruneOptions, Pruned, Repaired, Spared},
     pick::Pick,

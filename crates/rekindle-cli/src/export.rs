@@ -10,7 +10,7 @@ use clap::{
 use rekindle::{
     candle_core::DType,
     checkpoint::{Checkpoint, ExportOptions, Exported},
-    state::Base,
+    weights::Base,
 };
 use serde_json::json;
 

@@ -1,9 +1,11 @@
 #![doc = include_str!("../README.md")]
 
+mod batch;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 mod cuda;
 mod dtype;
 mod error;
+mod finite;
 mod host;
 mod identity;
 mod loan;
@@ -16,9 +18,11 @@ mod write;
 
 pub use candle_core;
 
+pub use batch::batches;
 pub use cuda::{Context, uniform};
 pub use dtype::{cast, checked_size, is_opaque, size};
 pub use error::{Error, Result};
+pub use finite::all_finite;
 pub use identity::{Identity, identity};
 pub use loan::{Lender, Loan};
 pub use read::{for_each_chunk, hash};

@@ -4,12 +4,12 @@ use std::{cell::RefCell, collections::BTreeSet};
 
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
-use rekindle_state::raw::LoraSettings;
+use rekindle_weights::{
+    LoraSettings,
+    peft::{self, LayerKind, Matrix, selects},
+};
 
 use crate::{Dropout, Linear, path::wide_dtype};
-
-const DOWN: &str = "lora_A.weight";
-const UP: &str = "lora_B.weight";
 
 thread_local! {
     /// That of the innermost `Lora::apply` on this thread.
@@ -120,7 +120,7 @@ impl Lora {
 
     /// Whether a parameter of this name is one of an adapter's two matrices.
     pub fn is_adapter(name: &str) -> bool {
-        selects(DOWN, name) || selects(UP, name)
+        peft::is_adapter(name)
     }
 
     fn build_adapter(
@@ -133,8 +133,13 @@ impl Lora {
         let builder = builder.to_dtype(wide_dtype(builder.dtype()));
         let bound = 1. / (in_dim as f64).sqrt();
         let uniform = Init::Uniform { lo: -bound, up: bound };
-        let down = builder.get_with_hints((self.rank, in_dim), DOWN, uniform)?;
-        let up = builder.get_with_hints((out_dim, self.rank), UP, Init::Const(0.))?;
+        let down =
+            builder.get_with_hints((self.rank, in_dim), LayerKind::Linear.down(), uniform)?;
+        let up = builder.get_with_hints(
+            (out_dim, self.rank),
+            LayerKind::Linear.up(),
+            Init::Const(0.),
+        )?;
         Ok(Adapter {
             dropout: self.dropout.clone().filter(|_| down.track_op()),
             down: Linear::new(down, None),
@@ -183,17 +188,10 @@ pub fn adapter_for(
 
 /// If `name` is an adapter's first matrix within [`Lora::apply`]: its layer, and its settings.
 pub fn adapter_being_built(name: &str) -> Option<(&str, LoraSettings)> {
-    let layer = name.strip_suffix(DOWN)?.strip_suffix('.')?;
+    let layer = Matrix::parse(name).filter(|matrix| matrix.is_down)?.layer;
     let lora = SCOPE.with_borrow(|scope| scope.as_ref().map(|scope| scope.lora.clone()))?;
-    let settings = LoraSettings {
-        alpha: lora.alpha,
-        dropout: lora.dropout.as_ref().map_or(0., Dropout::probability),
-        targets: lora.targets.into_iter().collect(),
-        ..LoraSettings::default()
-    };
+    let dropout = lora.dropout.as_ref().map_or(0., Dropout::probability);
+    let mut settings = LoraSettings::new(lora.alpha, dropout);
+    settings.targets = lora.targets.into_iter().collect();
     Some((layer, settings))
-}
-
-fn selects(ending: &str, name: &str) -> bool {
-    name.strip_suffix(ending).is_some_and(|start| start.is_empty() || start.ends_with('.'))
 }

@@ -1,6 +1,5 @@
 #![doc = include_str!("../README.md")]
 
-mod base;
 mod components;
 mod error;
 mod fingerprint;
@@ -25,7 +24,6 @@ pub use candle_core;
 pub use candle_nn;
 pub use rand;
 
-pub use base::Base;
 pub use components::Components;
 pub use error::{Error, Result};
 pub use fingerprint::{Fingerprint, fingerprint};

@@ -146,6 +146,13 @@ impl State {
         self
     }
 
+    /// Marks a field of the settings, such as `base.source`, as being there only for people. It may
+    /// differ at a resume, and is named only beside other differences of this component.
+    pub fn informative(mut self, setting: impl Into<String>) -> Self {
+        self.own.informative.push(setting.into());
+        self
+    }
+
     /// Declares the files that it reads, which have to be the same at a resume.
     pub fn inputs(mut self, inputs: Arc<dyn Inputs>) -> Self {
         self.own.inputs = Some(inputs);

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use rekindle_checkpoint::raw::Foreign;
-use rekindle_state::raw::{Json, LoraSettings, ModelSettings, encode};
+use rekindle_state::raw::{Json, encode};
+use rekindle_weights::{LoraSettings, ModelSettings};
 
 use crate::error::full_list;
 
@@ -45,8 +46,11 @@ pub fn settings(config: &Json, foreign: &mut Foreign) -> Option<Json> {
             .notes
             .push(format!("`Lora` lacks the adapter's {names}, so it cannot go on with it"));
     }
-    let lora = LoraSettings { alpha, dropout, unsupported, ..LoraSettings::default() };
-    encode(&ModelSettings { lora: Some(lora), ..ModelSettings::default() }).ok()
+    let mut lora = LoraSettings::new(alpha, dropout);
+    lora.unsupported = unsupported;
+    let mut settings = ModelSettings::default();
+    settings.lora = Some(lora);
+    encode(&settings).ok()
 }
 
 /// The settings that are in use, and make it another adapter than plain LoRA.

@@ -100,6 +100,10 @@ pub enum Error {
     #[error(transparent)]
     State(#[from] rekindle_state::Error),
 
+    /// The pretrained model cannot be read.
+    #[error(transparent)]
+    Weights(#[from] rekindle_weights::Error),
+
     /// The loader cannot make a batch.
     #[error(transparent)]
     Data(#[from] rekindle_data::Error),

@@ -19,6 +19,7 @@ pub use rekindle_data as data;
 pub use rekindle_nn as nn;
 pub use rekindle_state as state;
 pub use rekindle_state::Rng;
+pub use rekindle_weights as weights;
 
 pub use ema::Ema;
 pub use error::{Error, Result};

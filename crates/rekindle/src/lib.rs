@@ -13,6 +13,7 @@ pub use rekindle_state as state;
 pub use rekindle_state::{candle_core, candle_nn};
 pub use rekindle_torch as torch;
 pub use rekindle_train as train;
+pub use rekindle_weights as weights;
 
 /// What a training loop usually needs: `use rekindle::prelude::*`.
 pub mod prelude {
@@ -20,12 +21,13 @@ pub mod prelude {
     pub use rekindle_nn::Dropout;
     pub use rekindle_runtime::{Collectives, Rank, StopSignal, select_device};
     pub use rekindle_state::{
-        Base, Components, Placement, RestoreOptions, Rng, Settings, Stateful, Value, fingerprint,
+        Components, Placement, RestoreOptions, Rng, Settings, Stateful, Value, fingerprint,
     };
     pub use rekindle_train::{
         Adam, AdamConfig, AdamW, Clipping, Gradients, Group, Optimizer, Params, Rates, Sampler,
         Schedule, Sgd, SgdConfig, TrainingState,
     };
+    pub use rekindle_weights::Base;
 }
 
 /// Runs the Rust examples in the workspace's README and docs as doctests.

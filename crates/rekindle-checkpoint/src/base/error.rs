@@ -231,6 +231,25 @@ impl From<rekindle_device::Error> for Error {
     }
 }
 
+impl From<rekindle_weights::Error> for Error {
+    fn from(error: rekindle_weights::Error) -> Self {
+        use rekindle_weights::Error as Weights;
+        let message = error.to_string();
+        match error {
+            Weights::Invalid(_) => Self::invalid(message),
+            Weights::Mismatch(_) => Self::new(ErrorKind::Mismatch, message),
+            Weights::NotFound(_) => Self::new(ErrorKind::NotFound, message),
+            Weights::NonFinite(_) => Self::new(ErrorKind::NonFinite, message),
+            Weights::Io { source, .. } => Self::new(ErrorKind::System, message).caused_by(source),
+            Weights::Source(source) => match source.downcast::<Self>() {
+                Ok(own) => *own,
+                Err(source) => Self::new(ErrorKind::System, message).caused_by(source),
+            },
+            source => Self::new(ErrorKind::System, message).caused_by(source),
+        }
+    }
+}
+
 impl From<rekindle_runtime::Error> for Error {
     fn from(error: rekindle_runtime::Error) -> Self {
         Self::new(ErrorKind::System, &error).caused_by(error)

@@ -1,6 +1,5 @@
 //! What every layer uses: errors, threads and a few small helpers.
 
-pub mod batch;
 pub mod error;
 pub mod gate;
 pub mod name;

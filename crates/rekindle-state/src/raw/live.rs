@@ -26,6 +26,8 @@ pub struct Live {
 pub struct LiveComponent {
     pub kind: Option<String>,
     pub settings: Option<Json>,
+    /// The fields of the settings that may differ at a resume.
+    pub informative: Vec<String>,
     pub value: Option<LiveValue>,
     pub tensors: BTreeMap<String, LiveTensor>,
     /// Where to make variable tensors that only the checkpoint has, if they may come and go.
@@ -189,7 +191,16 @@ fn check_component_name(name: &str) -> Result<()> {
 impl LiveComponent {
     fn is_empty(&self) -> bool {
         // Every field is named, so that a new one cannot be forgotten here.
-        let Self { kind, settings, value, tensors, variable_names, is_private: _, inputs } = self;
+        let Self {
+            kind,
+            settings,
+            informative: _,
+            value,
+            tensors,
+            variable_names,
+            is_private: _,
+            inputs,
+        } = self;
         kind.is_none()
             && settings.is_none()
             && value.is_none()

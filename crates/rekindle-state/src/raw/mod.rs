@@ -3,17 +3,14 @@
 //! It is public only because they are separate crates, and may change in any release.
 
 mod live;
-mod model;
 mod plan;
 mod settings;
 
 pub use live::{Live, LiveComponent, LiveTensor, LiveValue};
-pub use model::{BaseSettings, LoraSettings, ModelSettings, PEFT_PREFIX, without_peft_prefix};
 pub use plan::{Cut, Outline, Plan, StoredComponent, StoredTensor, Target};
 pub use settings::{PairImported, SettingPair, compare};
 
 pub use crate::{
-    base::{BaseTensor, base_folder, base_tensors},
     json::{Json, JsonText, canonical, decode, encode},
     metrics::{Delta, Feed, Listener, Restore, Unsaved},
 };

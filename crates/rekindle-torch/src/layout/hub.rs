@@ -4,17 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rekindle_checkpoint::{Result, raw::Folder};
 use rekindle_state::raw::Json;
+use rekindle_weights::file_name::{ADAPTER_CONFIG, ADAPTER_KEY, CONFIG, MAIN_KEY, WeightsFile};
 
-use super::{
-    Layout,
-    file_name::{self, ADAPTER_STEM, MAIN_KEY, WeightsFile},
-    read_file, read_json, read_set, read_text,
-};
+use super::{Layout, read_file, read_json, read_set, read_text, training_files};
 use crate::{archive::Content, error::full_list, file::File, item::Item};
 
 const TRAINER_STATE: &str = "trainer_state.json";
-const CONFIG: &str = "config.json";
-const ADAPTER_CONFIG: &str = "adapter_config.json";
 const PIPELINE_INDEX: &str = "model_index.json";
 
 /// What a folder tells about its model, beside the tensors.
@@ -54,10 +49,10 @@ pub fn read(
     }
 
     let mut hub = Hub {
-        has_further_models: sets.keys().any(|key| file_name::is_further_model(key)),
+        has_further_models: sets.keys().any(|key| training_files::is_further_model(key)),
         ..Hub::default()
     };
-    if sets.contains_key(ADAPTER_STEM) && reader.unread.remove(ADAPTER_CONFIG) {
+    if sets.contains_key(ADAPTER_KEY) && reader.unread.remove(ADAPTER_CONFIG) {
         hub.adapter_config = Some(read_json(&File::open(folder, ADAPTER_CONFIG)?)?);
     }
     if !weights_only {
@@ -116,7 +111,8 @@ impl Reader<'_> {
 
     /// diffusers gives each model of a pipeline or of a training checkpoint a folder of its own.
     fn read_subfolders(&mut self) -> Result<()> {
-        let is_checkpoint = self.unread.iter().any(|name| file_name::training_key(name).is_some());
+        let is_checkpoint =
+            self.unread.iter().any(|name| training_files::training_key(name).is_some());
         if !is_checkpoint && !self.unread.contains(PIPELINE_INDEX) {
             return Ok(());
         }
@@ -154,7 +150,7 @@ impl Reader<'_> {
 
     fn read_training_files(&mut self) -> Result<()> {
         for name in self.unread.clone() {
-            if let Some(key) = file_name::training_key(&name) {
+            if let Some(key) = training_files::training_key(&name) {
                 let content = read_file(self.folder, &name)?;
                 self.add(&key, &name, content.root);
                 self.unread.remove(&name);
@@ -179,7 +175,7 @@ impl Reader<'_> {
     fn finish(self, hub: Hub) -> Layout {
         let mut layout = self.layout;
         let (random_states, others): (Vec<_>, Vec<_>) =
-            self.unread.iter().partition(|name| file_name::is_random_state(name));
+            self.unread.iter().partition(|name| training_files::is_random_state(name));
         if !random_states.is_empty() {
             let files = full_list(random_states);
             layout

@@ -1,9 +1,9 @@
 //! Finds the files of a checkpoint, and reads them as one dict.
 
-mod file_name;
 mod hub;
 mod shards;
 mod syvain;
+mod training_files;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,6 +12,7 @@ use rekindle_checkpoint::{
     raw::{Folder, error},
 };
 use rekindle_state::raw::Json;
+use rekindle_weights::{file_name, text};
 use serde::de::DeserializeOwned;
 
 pub use self::hub::Hub;
@@ -54,7 +55,7 @@ impl Layout {
     /// PEFT's configuration, if the weights under `key` are its adapter.
     pub fn adapter_config(&self, key: &str) -> Option<&Json> {
         let config = self.hub.as_ref()?.adapter_config.as_ref();
-        config.filter(|_| key == file_name::ADAPTER_STEM)
+        config.filter(|_| key == file_name::ADAPTER_KEY)
     }
 }
 
@@ -142,12 +143,14 @@ fn read_text(file: &File) -> Result<String> {
         return Err(file.unsupported("is over 64 MiB"));
     }
     let bytes = file.read(0, MAX_JSON_SIZE)?;
-    // This honours a byte order mark, which an editor on Windows may have added.
-    let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
-    Ok(text.into_owned())
+    text::decode(&bytes, file).map_err(corrupt)
 }
 
 fn read_json<T: DeserializeOwned>(file: &File) -> Result<T> {
     let text = read_text(file)?;
     serde_json::from_str(&text).map_err(|error| file.corrupt(format_args!("is not valid: {error}")))
+}
+
+fn corrupt(cause: rekindle_weights::Error) -> Error {
+    error(ErrorKind::Corrupt, cause)
 }

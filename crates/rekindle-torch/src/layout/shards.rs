@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use rekindle_checkpoint::{Result, raw::Folder};
-use serde::Deserialize;
+use rekindle_weights::ShardIndex;
 
-use super::{Layout, file_name::stays_in_folder, read_json};
+use super::{Layout, corrupt, read_text};
 use crate::{
     archive::{self, Content},
     error::full_list,
@@ -13,26 +13,13 @@ use crate::{
     item::Item,
 };
 
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
-}
-
 /// Reads the tensors that an index lists. Returns them, and the names of the shards.
 pub fn read(folder: &Folder, file: &File) -> Result<(Layout, Vec<String>)> {
-    let index: Index = read_json(file)?;
-    let mut names_by_shard: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for (name, shard) in index.weight_map {
-        names_by_shard.entry(shard).or_default().push(name);
-    }
-
+    let index = ShardIndex::parse(&read_text(file)?, file).map_err(corrupt)?;
     let mut entries = Vec::new();
     let mut has_checksums = true;
     let mut left_out = Vec::new();
-    for (shard, names) in &names_by_shard {
-        if !stays_in_folder(shard) {
-            return Err(file.corrupt(format_args!("names {shard:?}, which is not in its folder")));
-        }
+    for (shard, names) in index.shards() {
         let content = archive::read(&File::open(folder, shard)?)?;
         has_checksums &= content.has_checksums;
 
@@ -50,5 +37,5 @@ pub fn read(folder: &Folder, file: &File) -> Result<(Layout, Vec<String>)> {
         }
     }
     let content = Content { root: Item::Dict(entries), has_checksums };
-    Ok((Layout { left_out, ..content.into() }, names_by_shard.into_keys().collect()))
+    Ok((Layout { left_out, ..content.into() }, index.shards().keys().cloned().collect()))
 }

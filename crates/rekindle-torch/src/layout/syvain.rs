@@ -3,7 +3,9 @@
 use rekindle_checkpoint::{Result, raw::Folder};
 use serde::Deserialize;
 
-use super::{file_name::stays_in_folder, read_json};
+use rekindle_weights::file_name::stays_in_folder;
+
+use super::read_json;
 use crate::{
     archive::{self, Content},
     file::File,

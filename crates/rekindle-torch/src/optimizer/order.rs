@@ -1,7 +1,7 @@
 //! The order in which a model of transformers lists its parameters, and so gives them to a
 //! `Trainer`'s optimizer. safetensors does not keep it.
 
-use rekindle_state::raw::without_peft_prefix;
+use rekindle_weights::peft;
 
 use crate::layout::Hub;
 
@@ -28,7 +28,7 @@ const BERT: Family = &[
     "intermediate", "output", "dense", "LayerNorm", "pooler", "classifier",
 ];
 /// What may end a name in any family.
-const LEAVES: [&str; 4] = ["weight", "bias", "lora_A", "lora_B"];
+const LEAVES: [&str; 4] = ["weight", "bias", peft::DOWN_MODULE, peft::UP_MODULE];
 
 /// Sorts names into the model's order. Returns `None` if that is not known.
 pub fn sort<'a>(names: &[&'a str], hub: &Hub) -> Option<Vec<&'a str>> {
@@ -55,7 +55,7 @@ fn families(hub: &Hub) -> &'static [Family] {
 fn sort_as<'a>(family: Family, names: &[&'a str]) -> Option<Vec<&'a str>> {
     let mut ranked = Vec::new();
     for &name in names {
-        let bare = without_peft_prefix(name);
+        let bare = peft::without_prefix(name);
         let ranks: Option<Vec<usize>> =
             bare.split('.').map(|segment| rank(family, segment)).collect();
         ranked.push((ranks?, name));

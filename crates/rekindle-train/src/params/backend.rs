@@ -93,7 +93,7 @@ impl Registry {
 
     fn known_shape(&self, name: &str) -> Option<&[usize]> {
         let tensor = self.vars.get(name).map(Var::as_tensor).or_else(|| self.starting_value(name));
-        tensor.map(Tensor::dims).or_else(|| Some(&self.base_tensor(name)?.shape))
+        tensor.map(Tensor::dims).or_else(|| Some(self.base_tensor(name)?.shape()))
     }
 
     /// Makes a parameter from its starting value, or else from the base, or else from the seed.

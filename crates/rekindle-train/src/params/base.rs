@@ -1,14 +1,10 @@
 //! The part of a model that comes from a [`Base`], and what a checkpoint records in its place.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use candle_core::{DType, Device, Var};
-use rekindle_state::{
-    Base, Role,
-    raw::{
-        BaseSettings, BaseTensor, LoraSettings, ModelSettings, base_tensors, without_peft_prefix,
-    },
-};
+use rekindle_state::Role;
+use rekindle_weights::{Base, BaseSettings, BaseTensor, LoraSettings, ModelSettings, peft};
 
 use super::Registry;
 use crate::Result;
@@ -16,9 +12,9 @@ use crate::Result;
 impl Registry {
     /// The base's tensor for a parameter. A model may be built under PEFT's prefix.
     pub fn base_tensor(&self, name: &str) -> Option<&BaseTensor> {
-        let tensors = base_tensors(self.base.as_ref()?);
+        let tensors = self.base.as_ref()?.tensors();
         let name = self.pretrained_name(name);
-        tensors.get(&name).or_else(|| tensors.get(without_peft_prefix(&name)))
+        tensors.get(&name).or_else(|| tensors.get(peft::without_prefix(&name)))
     }
 
     /// Reads a parameter from the base, straight into the memory that it stays in.
@@ -29,7 +25,7 @@ impl Registry {
         device: &Device,
     ) -> Result<Option<Var>> {
         let Some(tensor) = self.base_tensor(name) else { return Ok(None) };
-        let var = Var::zeros(tensor.shape.as_slice(), dtype, device)?;
+        let var = Var::zeros(tensor.shape(), dtype, device)?;
         tensor.read_into(&var)?;
         self.from_base.insert(name.to_owned());
         // One that trains now and is frozen later has to be stored all the same.
@@ -47,20 +43,18 @@ impl Registry {
     /// The base's tensors that the model has not asked for.
     pub fn unused_of_base(&self) -> Vec<String> {
         let used = BTreeSet::from_iter(self.from_base.iter().map(|name| self.name_in_base(name)));
-        let names = self.base.iter().flat_map(|base| base_tensors(base).keys());
-        names.filter(|name| !used.contains(without_peft_prefix(name))).cloned().collect()
+        let names = self.base.iter().flat_map(|base| base.tensors().keys());
+        names.filter(|name| !used.contains(peft::without_prefix(name))).cloned().collect()
     }
 
     fn name_in_base(&self, name: &str) -> String {
-        without_peft_prefix(&self.pretrained_name(name)).to_owned()
+        peft::without_prefix(&self.pretrained_name(name)).to_owned()
     }
 
     /// Notes the settings of the adapter that is being built, if `name` is its first matrix.
     pub fn record_adapter(&mut self, name: &str) {
         let Some((layer, built)) = rekindle_nn::raw::adapter_being_built(name) else { return };
-        let lora = self
-            .lora
-            .get_or_insert_with(|| LoraSettings { targets: BTreeSet::new(), ..built.clone() });
+        let lora = self.lora.get_or_insert_with(|| LoraSettings::new(built.alpha, built.dropout));
         if built.alpha != lora.alpha {
             lora.alphas.insert(layer.to_owned(), built.alpha);
         }
@@ -69,17 +63,19 @@ impl Registry {
 
     /// `None` for a model that its tensors describe in full.
     pub fn settings(&self) -> Option<ModelSettings> {
-        let base = self.base.as_ref().and_then(|base| self.base_settings(base));
-        let lora = self.lora.clone();
-        let mut base_names = BTreeMap::new();
+        let mut settings = ModelSettings::default();
+        settings.base = self.base.as_ref().and_then(|base| self.base_settings(base));
+        settings.lora = self.lora.clone();
         for name in &self.from_base {
             let name_in_base = self.name_in_base(name);
-            if name_in_base != without_peft_prefix(name) {
-                base_names.insert(without_peft_prefix(name).to_owned(), name_in_base);
+            let name = peft::without_prefix(name);
+            if name_in_base != name {
+                settings.base_names.insert(name.to_owned(), name_in_base);
             }
         }
-        let has_any = base.is_some() || lora.is_some() || !base_names.is_empty();
-        has_any.then_some(ModelSettings { base, lora, base_names })
+        let is_empty =
+            settings.base.is_none() && settings.lora.is_none() && settings.base_names.is_empty();
+        (!is_empty).then_some(settings)
     }
 
     fn base_settings(&self, base: &Base) -> Option<BaseSettings> {
@@ -89,6 +85,6 @@ impl Registry {
         if dtypes.is_empty() {
             return None;
         }
-        Some(BaseSettings { source: base.source().into(), hash: base.hash().into(), dtypes })
+        Some(BaseSettings::new(base, dtypes))
     }
 }

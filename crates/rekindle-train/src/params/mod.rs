@@ -11,7 +11,8 @@ use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::VarBuilder;
 use parking_lot::Mutex;
 use registry::Registry;
-use rekindle_state::{Base, Integrity, Placement, Restored, Role, State, Stateful};
+use rekindle_state::{Integrity, Placement, Restored, Role, State, Stateful};
+use rekindle_weights::Base;
 
 use crate::Result;
 
@@ -115,7 +116,7 @@ impl Params {
     ///
     /// ```
     /// use rekindle_train::candle_core::{DType, Device, Tensor};
-    /// use rekindle_train::{Params, nn::{Lora, linear_no_bias}, state::Base};
+    /// use rekindle_train::{Params, nn::{Lora, linear_no_bias}, weights::Base};
     ///
     /// let folder = tempfile::tempdir()?;
     /// let weight = Tensor::ones((4, 4), DType::BF16, &Device::Cpu)?;
@@ -337,7 +338,8 @@ impl Stateful for Params {
             state = state.tensor(name, &var, role);
         }
         if let Some(settings) = self.registry.lock().settings() {
-            state = state.settings(&settings);
+            // A base may move, so its source only serves to name one with other content.
+            state = state.settings(&settings).informative("base.source");
         }
         Ok(self.place_all(state))
     }

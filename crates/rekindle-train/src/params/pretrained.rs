@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rekindle_nn::Lora;
 use rekindle_runtime::warn;
-use rekindle_state::{Role, raw::base_tensors};
+use rekindle_state::Role;
+use rekindle_weights::Base;
 
 use super::Registry;
 use crate::{
@@ -114,9 +115,9 @@ impl Registry {
             unused.insert(name, tensor.dims());
         }
         let unused_of_base = BTreeSet::from_iter(self.unused_of_base());
-        for (name, tensor) in self.base.iter().flat_map(base_tensors) {
+        for (name, tensor) in self.base.iter().flat_map(Base::tensors) {
             if unused_of_base.contains(name) {
-                unused.insert(name, &tensor.shape);
+                unused.insert(name, tensor.shape());
             }
         }
         unused

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use candle_core::{Tensor, Var};
-use rekindle_state::{Base, Placement, Role, raw::LoraSettings};
+use rekindle_state::{Placement, Role};
+use rekindle_weights::{Base, LoraSettings};
 
 use super::Selector;
 use crate::{Result, error::invalid};

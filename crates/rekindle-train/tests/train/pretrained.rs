@@ -1,6 +1,6 @@
 //! Pretrained weights reach the model, or training is refused.
 
-use rekindle_train::{nn::linear, state::Base};
+use rekindle_train::{nn::linear, weights::Base};
 
 use super::*;
 

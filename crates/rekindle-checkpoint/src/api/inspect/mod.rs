@@ -7,6 +7,5 @@ mod verify;
 
 pub use describe::{ComponentInfo, Description, Origin, SettingChange, TensorInfo};
 pub use diff::{Diff, TensorDiff, ValueDiff};
-pub use export::{ExportOptions, Exported};
 pub(crate) use verify::Verifier;
 pub use verify::{Damage, Verification};

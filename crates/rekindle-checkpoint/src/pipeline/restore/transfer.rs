@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Result,
-    base::{batch::batches, gate::Gate, progress::Meter, threads},
+    base::{gate::Gate, progress::Meter, threads},
     format::Hash,
 };
 
@@ -24,7 +24,7 @@ type Span<'a, 'c, T> = &'a [(Chunk<'c>, T)];
 impl Stored {
     /// Groups tensors so that [`load`](Self::load) takes little memory.
     pub fn batches<'a, 'n>(&self, names: &'a [Name<'n>]) -> Vec<&'a [Name<'n>]> {
-        batches(names, BATCH_SIZE, |name| self.size_of(&[*name]))
+        rekindle_device::batches(names, BATCH_SIZE, |name| self.size_of(&[*name]))
     }
 
     /// Makes new tensors of stored ones, whose files have been checked.
@@ -133,7 +133,7 @@ fn spans<'a, 'c, T>(chunks: &'a [(Chunk<'c>, T)], limit: u64) -> Vec<Span<'a, 'c
     for adjacent in chunks.chunk_by(is_adjacent) {
         let (first, _) = &adjacent[0];
         let turn = turns.entry(first.file).or_default();
-        for span in batches(adjacent, limit, |(chunk, _)| chunk.size() as u64) {
+        for span in rekindle_device::batches(adjacent, limit, |(chunk, _)| chunk.size() as u64) {
             spans.push((*turn, span));
             *turn += 1;
         }

@@ -9,7 +9,6 @@ use candle_core::{DType, Tensor};
 use rekindle_device::{Lender, Loan, Prepared, Snapshot, for_each_chunk};
 use rekindle_state::{Metrics, Placement, Role, Stateful, raw::Live};
 
-use super::finite::all_finite;
 use crate::{
     Error, ErrorKind, Result,
     format::{
@@ -219,7 +218,7 @@ impl Capture {
     }
 
     pub fn require_finite(&self, blob: &Blob, chunk: &[u8]) -> Result<()> {
-        if blob.role != Role::Trainable || all_finite(blob.dtype, chunk) {
+        if blob.role != Role::Trainable || rekindle_device::all_finite(blob.dtype, chunk) {
             return Ok(());
         }
         let Name { component, tensor, .. } = &self.names[blob.name];

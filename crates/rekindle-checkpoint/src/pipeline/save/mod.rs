@@ -1,7 +1,6 @@
 //! From live tensors to shards, and to the part of a manifest that describes them.
 
 mod capture;
-mod finite;
 mod merge;
 mod part;
 mod read_back;
@@ -12,7 +11,6 @@ mod unchanged;
 mod write_plan;
 
 pub use capture::{Blob, Capture, Loader, Name, Source};
-pub use finite::all_finite;
 pub use merge::{Contents, merge};
 pub use part::Part;
 pub use read_back::ReadBack;

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Result,
-    base::{batch::batches, progress::Meter, threads},
+    base::{progress::Meter, threads},
     format::{
         Hash,
         manifest::{CHUNK_SIZE, Slice},
@@ -52,7 +52,8 @@ impl ReadBack {
         let done_count = pieces.partition_point(|piece| piece.position() <= cursor);
         pieces.rotate_left(done_count);
 
-        let shares = batches(&pieces, bytes_written.max(SMALLEST_SHARE), Piece::size);
+        let shares =
+            rekindle_device::batches(&pieces, bytes_written.max(SMALLEST_SHARE), Piece::size);
         let Some(share @ [.., last]) = shares.first().copied() else { return Ok(()) };
         self.check(storage, share)?;
         self.cursor = (last.file.to_owned(), last.range.start);
@@ -70,7 +71,7 @@ impl ReadBack {
         should_give_up: impl Fn() -> bool,
     ) -> Result<bool> {
         let pieces = pieces_of(baseline, slices);
-        for share in batches(&pieces, 4 * SMALLEST_SHARE, Piece::size) {
+        for share in rekindle_device::batches(&pieces, 4 * SMALLEST_SHARE, Piece::size) {
             if should_give_up() {
                 break;
             }
@@ -127,7 +128,7 @@ impl ReadBack {
         let profile = storage.profile();
         let mut spans = Vec::new();
         for adjacent in pieces.chunk_by(Piece::is_followed_by) {
-            spans.extend(batches(adjacent, profile.read_size, Piece::size));
+            spans.extend(rekindle_device::batches(adjacent, profile.read_size, Piece::size));
         }
         let verdicts = threads::map(profile.readers, &spans, |span, scratch| {
             is_sound(storage, span, scratch)

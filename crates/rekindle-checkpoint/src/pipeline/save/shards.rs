@@ -12,7 +12,7 @@ use rekindle_state::Role;
 use super::{Blob, Capture};
 use crate::{
     Error, ErrorKind, Result,
-    base::{batch::batches, progress::Meter},
+    base::progress::Meter,
     format::{
         Hash, Id,
         manifest::{File, Slice},
@@ -43,7 +43,8 @@ pub fn lay_out(id: Id, rank: usize, capture: &Capture, blobs: &[usize]) -> Vec<S
     for ((component, _), mut group) in groups {
         // Widest first aligns each tensor to its element.
         group.sort_by_key(|index| Reverse(capture.blobs[*index].dtype.size_in_bytes()));
-        let by_size = batches(&group, SHARD_SIZE, |index| capture.blobs[*index].size as u64);
+        let by_size =
+            rekindle_device::batches(&group, SHARD_SIZE, |index| capture.blobs[*index].size as u64);
         for blobs in by_size.into_iter().flat_map(|batch| batch.chunks(SHARD_TENSORS)) {
             let key = id.key(&shard::name(component, rank, shards.len()));
             shards.push(Shard { key, blobs: blobs.to_vec() });

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Difference, Error, MODEL, RestoreOptions, Result, Role,
     json::Json,
-    raw::{Live, LiveComponent, is_within, model::with_moved_base, settings},
+    raw::{Live, LiveComponent, is_within, settings},
     restored::Handback,
 };
 
@@ -106,14 +106,20 @@ impl<'a> Matcher<'a> {
             // The settings and the value of another kind would only add noise.
             return;
         }
+        let first_difference = self.setting_differences.len();
         if self.stored.partial {
             self.match_imported_settings(name, live, stored);
         } else {
-            let (stored, live) = (stored.settings.as_ref(), live.settings.as_ref());
-            let moved = stored.zip(live).and_then(|(stored, live)| with_moved_base(stored, live));
-            self.match_settings(name, moved.as_ref().or(stored), live);
+            self.match_settings(name, stored.settings.as_ref(), live.settings.as_ref());
         }
         self.match_inputs(name, live, stored);
+
+        let is_informative = |difference: &Difference| {
+            live.informative.iter().any(|setting| difference.name == format!("{name}.{setting}"))
+        };
+        if self.setting_differences[first_difference..].iter().all(is_informative) {
+            self.setting_differences.truncate(first_difference);
+        }
         self.match_value(name, live, stored);
     }
 
@@ -125,6 +131,9 @@ impl<'a> Matcher<'a> {
         let known = self.setting_differences.iter().chain(&self.plan.report.changed);
         let known: HashSet<String> = known.map(|difference| difference.name.clone()).collect();
         let mut records = stored.inputs.clone();
+        for file in records.keys() {
+            self.unmatched_allowances.retain(|allowed| !is_within(allowed, &setting_of(file), '.'));
+        }
         records.retain(|file, _| !known.contains(&setting_of(file)));
 
         for mut difference in inputs.compare(&records) {

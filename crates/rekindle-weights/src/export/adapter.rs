@@ -5,25 +5,21 @@ use std::{
     path::Path,
 };
 
-use rekindle_state::{
-    Base, Role,
-    raw::{Json, LoraSettings, PEFT_PREFIX, without_peft_prefix},
+use rekindle_state::Role;
+use serde_json::{Value as Json, json};
+
+use super::{ExportOptions, Exported, Model, TrainedModel, writer};
+use crate::{
+    Base, Error, LoraSettings, Result,
+    file_name::{ADAPTER_CONFIG as CONFIG, ADAPTER_WEIGHTS as WEIGHTS},
+    peft::{LayerKind, PREFIX, is_adapter, without_prefix},
 };
-use serde_json::json;
-
-use super::{ExportOptions, Exported, Model, writer};
-use crate::{Checkpoint, Error, ErrorKind, Result, pipeline::restore::Name};
-
-const WEIGHTS: &str = "adapter_model.safetensors";
-const CONFIG: &str = "adapter_config.json";
-const DOWN: &str = ".lora_A.weight";
-const UP: &str = ".lora_B.weight";
 
 /// One layer's two matrices.
 #[derive(Clone, Copy)]
 pub struct Adapter<'a> {
-    pub down: Name<'a>,
-    pub up: Name<'a>,
+    pub down: &'a str,
+    pub up: &'a str,
     /// That of the weight which it adapts.
     pub shape: [usize; 2],
     pub scale: f64,
@@ -31,29 +27,12 @@ pub struct Adapter<'a> {
     alpha: f64,
 }
 
-pub fn is_adapter(name: &str) -> bool {
-    name.ends_with(DOWN) || name.ends_with(UP)
-}
-
-impl Checkpoint {
-    /// Writes the adapters into `folder`, for `PeftModel.from_pretrained`. Other layers that have
-    /// trained go with them, as `modules_to_save`. If `base` is given, it is checked.
-    ///
-    /// ```
-    /// # use rekindle_checkpoint::{Checkpoint, ExportOptions, Result};
-    /// # fn export(checkpoint: &Checkpoint) -> Result<()> {
-    /// checkpoint.export_adapter("served/adapter", None, &ExportOptions::new())?;
-    /// # Ok(())
-    /// # }
-    /// ```
+impl TrainedModel<'_> {
+    /// Writes the files.
     ///
     /// # Errors
     ///
-    /// - [`NotFound`](ErrorKind::NotFound) if the model has no adapters of `Lora`'s.
-    /// - [`Mismatch`](ErrorKind::Mismatch) if it was trained on another base.
-    /// - [`InvalidInput`](ErrorKind::InvalidInput) if `options` ask for shards, which PEFT does not
-    ///   read, if `folder` holds a whole model, or if the model has other names than its base.
-    /// - Otherwise as [`export`](Self::export).
+    /// If they would not be the trained model, or cannot be written.
     pub fn export_adapter(
         &self,
         folder: impl AsRef<Path>,
@@ -69,7 +48,7 @@ impl Checkpoint {
         let adapters = model.adapters()?;
         let (Some(lora), Some(first)) = (&model.settings.lora, adapters.values().next()) else {
             let message = "the checkpoint has no adapters; export its weights as they are";
-            return Err(Error::new(ErrorKind::NotFound, message));
+            return Err(Error::NotFound(message.into()));
         };
         if let Some((name, name_in_base)) = model.settings.base_names.first_key_value() {
             return Err(Error::invalid(format_args!(
@@ -97,7 +76,7 @@ impl Checkpoint {
             is_adapter(&entry.name) || whole_modules.contains(module_of(&entry.name))
         });
         for entry in &mut entries {
-            entry.name = format!("{PEFT_PREFIX}{}", without_peft_prefix(&entry.name));
+            entry.name = format!("{PREFIX}.{}", without_prefix(&entry.name));
         }
 
         let mut config = config(lora, first, &adapters);
@@ -108,7 +87,7 @@ impl Checkpoint {
         }
         let companions = vec![(CONFIG, format!("{config:#}\n").into_bytes())];
         let mut exported =
-            writer::write(&self.stored, entries, companions, &folder.as_ref().join(WEIGHTS), None)?;
+            writer::write(self.source, entries, companions, &folder.as_ref().join(WEIGHTS), None)?;
         exported.notes.extend(base_notes.flatten());
         Ok(exported)
     }
@@ -119,7 +98,10 @@ impl<'a> Model<'a> {
     pub(super) fn adapters(&self) -> Result<BTreeMap<&'a str, Adapter<'a>>> {
         let mut adapters = BTreeMap::new();
         for (down_name, down) in self.tensors {
-            let Some(layer) = down_name.strip_suffix(DOWN) else { continue };
+            let Some(layer) = down_name.strip_suffix(&format!(".{}", LayerKind::Linear.down()))
+            else {
+                continue;
+            };
             let Some(lora) = self.settings.lora.as_ref().filter(|lora| lora.unsupported.is_empty())
             else {
                 return Err(Error::invalid(
@@ -127,7 +109,7 @@ impl<'a> Model<'a> {
                      rekindle's `Lora`; export their tensors as they are",
                 ));
             };
-            let up = self.tensors.get_key_value(&format!("{layer}{UP}"));
+            let up = self.tensors.get_key_value(&format!("{layer}.{}", LayerKind::Linear.up()));
             let shapes = up.map(|(name, up)| (name, down.shape.as_slice(), up.shape.as_slice()));
             let Some((up_name, &[rank, inputs], &[outputs, _])) = shapes else {
                 return Err(Error::invalid(format_args!(
@@ -136,14 +118,14 @@ impl<'a> Model<'a> {
             };
             let alpha = lora.alphas.get(layer).copied().unwrap_or(lora.alpha);
             let adapter = Adapter {
-                down: (self.component, down_name),
-                up: (self.component, up_name),
+                down: down_name,
+                up: up_name,
                 shape: [outputs, inputs],
                 scale: alpha / rank as f64,
                 rank,
                 alpha,
             };
-            adapters.insert(without_peft_prefix(layer), adapter);
+            adapters.insert(without_prefix(layer), adapter);
         }
         Ok(adapters)
     }
@@ -164,7 +146,7 @@ fn config(lora: &LoraSettings, usual: &Adapter, adapters: &BTreeMap<&str, Adapte
     let targets: Vec<&str> = if lora.targets.is_empty() {
         adapters.keys().copied().collect()
     } else {
-        lora.targets.iter().map(|target| without_peft_prefix(target)).collect()
+        lora.targets.iter().map(|target| without_prefix(target)).collect()
     };
     json!({
         "peft_type": "LORA",
@@ -187,6 +169,6 @@ fn number(value: f64) -> Json {
 
 /// The layer that a parameter belongs to, as the bare model names it.
 fn module_of(name: &str) -> &str {
-    let name = without_peft_prefix(name);
+    let name = without_prefix(name);
     name.rsplit_once('.').map_or(name, |(module, _)| module)
 }

@@ -1,22 +1,36 @@
 //! What the Hugging Face libraries mean by the names of their files.
 
-/// The key of a folder's main weights.
+/// A model's weights, if they are in one file.
+pub const WEIGHTS: &str = "model.safetensors";
+/// The index of a model's weights, if they are in shards.
+pub const INDEX: &str = "model.safetensors.index.json";
+/// A model's configuration.
+pub const CONFIG: &str = "config.json";
+/// A PEFT adapter's tensors.
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+/// A PEFT adapter's configuration.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+/// The [key](WeightsFile::key) of a folder's main weights.
 pub const MAIN_KEY: &str = "model";
-pub const ADAPTER_STEM: &str = "adapter_model";
+/// The [key](WeightsFile::key) of a PEFT adapter.
+pub const ADAPTER_KEY: &str = "adapter_model";
 const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
 const MAIN_STEMS: [&str; 3] = ["model", "pytorch_model", DIFFUSERS_STEM];
 
 /// A file of weights, or an index of shards: `STEM[_NUMBER][.VARIANT].FORMAT`.
 #[derive(Debug, PartialEq)]
+#[non_exhaustive]
 pub struct WeightsFile {
     /// The same for all files that hold one set of weights in different forms.
     pub key: String,
     /// Of files with one key, the library's own loader takes that with the lowest.
     pub precedence: (bool, bool),
-    pub is_index: bool,
+    is_index: bool,
 }
 
 impl WeightsFile {
+    /// Returns `None` for a single shard, and for a file that holds no weights.
     pub fn parse(name: &str) -> Option<Self> {
         if shard_count(name).is_some() {
             return None;
@@ -36,7 +50,7 @@ impl WeightsFile {
         let (stem, number) = split_number(stem);
         let mut key = match stem {
             _ if MAIN_STEMS.contains(&stem) => MAIN_KEY.to_owned(),
-            ADAPTER_STEM | "pytorch_model_fsdp" | "pytorch_lora_weights" => stem.to_owned(),
+            ADAPTER_KEY | "pytorch_model_fsdp" | "pytorch_lora_weights" => stem.to_owned(),
             _ => return None,
         };
         if let Some(number) = number {
@@ -51,32 +65,9 @@ impl WeightsFile {
     }
 }
 
-/// The key of the optimizer or the scheduler that a `Trainer` or accelerate has left in this file.
-pub fn training_key(name: &str) -> Option<String> {
-    let (stem, format) = name.split_once('.')?;
-    let (kind, number) = split_number(stem);
-    if !matches!(kind, "optimizer" | "scheduler") {
-        return None;
-    }
-    match (format, number) {
-        ("pt", None) | ("bin", Some(_)) => Some(stem.to_owned()),
-        ("bin", None) => Some(format!("{stem}_bin")),
-        _ => None,
-    }
-}
-
 /// Whether it lists shards. A variant's index has the variant before `.json`.
 pub fn is_index(name: &str) -> bool {
     name.ends_with(".index.json") || WeightsFile::parse(name).is_some_and(|file| file.is_index)
-}
-
-pub fn is_random_state(name: &str) -> bool {
-    name.starts_with("rng_state") || name.starts_with("random_states_")
-}
-
-/// Whether it is one of accelerate's further models, which it numbers in the order of `prepare`.
-pub fn is_further_model(key: &str) -> bool {
-    split_number(key).1.is_some()
 }
 
 /// How many shards there are, by a name such as `model-00001-of-00004.safetensors`.
@@ -91,8 +82,8 @@ pub fn stays_in_folder(name: &str) -> bool {
     !matches!(name, "" | "." | "..") && !name.contains(['/', '\\'])
 }
 
-/// Splits `model_1` into `model` and 1.
-fn split_number(stem: &str) -> (&str, Option<u32>) {
+/// Splits `model_1` into `model` and 1. accelerate numbers its files in the order of `prepare`.
+pub fn split_number(stem: &str) -> (&str, Option<u32>) {
     if let Some((start, end)) = stem.rsplit_once('_')
         && let Ok(number) = end.parse()
     {

@@ -6,7 +6,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::staged::unwritable;
 use crate::{Error, Result};
 
 /// What transformers and diffusers call a model's weights.
@@ -114,7 +113,7 @@ impl<'a> Destination<'a> {
 
     /// Removes the shards of an earlier export under this name. Some loaders take all that they find.
     pub fn remove_shards_but(&self, kept: &[PathBuf]) -> Result<Vec<PathBuf>> {
-        let failed = |error| unwritable(self.directory, error);
+        let failed = |error| Error::unwritable(self.directory, error);
         let mut shards = Vec::new();
         for entry in fs::read_dir(self.directory).map_err(failed)? {
             let name = entry.map_err(failed)?.file_name();
@@ -140,9 +139,9 @@ impl<'a> Destination<'a> {
     /// Removes files, and makes that and every earlier rename in the folder durable.
     fn remove(&self, paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
         for path in &paths {
-            fs::remove_file(path).map_err(|error| unwritable(path, error))?;
+            fs::remove_file(path).map_err(|error| Error::unwritable(path, error))?;
         }
-        sync_directory(self.directory).map_err(|error| unwritable(self.directory, error))?;
+        sync_directory(self.directory).map_err(|error| Error::unwritable(self.directory, error))?;
         Ok(paths)
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use tempfile::NamedTempFile;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Takes the next bytes of a file.
 pub type Put<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
@@ -22,7 +22,7 @@ pub struct Staged {
 impl Staged {
     /// Writes the file beside `path`, so that publishing it is a rename.
     pub fn write(path: PathBuf, produce: impl FnOnce(Put) -> Result<()>) -> Result<Self> {
-        let failed = |error: io::Error| unwritable(&path, error);
+        let failed = |error: io::Error| Error::unwritable(&path, error);
         let directory = path.parent().unwrap_or(Path::new(""));
         fs::create_dir_all(directory).map_err(failed)?;
         // tempfile's own files are readable by their owner alone.
@@ -40,12 +40,7 @@ impl Staged {
     pub fn publish(self) -> Result<PathBuf> {
         match self.file.persist(&self.path) {
             Ok(_) => Ok(self.path),
-            Err(failed) => Err(unwritable(&self.path, failed.error)),
+            Err(failed) => Err(Error::unwritable(&self.path, failed.error)),
         }
     }
-}
-
-pub fn unwritable(path: &Path, error: io::Error) -> Error {
-    Error::new(ErrorKind::System, format_args!("cannot write {}: {error}", path.display()))
-        .caused_by(error)
 }

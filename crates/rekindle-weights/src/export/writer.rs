@@ -6,27 +6,21 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use candle_core::{DType, Device, Tensor};
-use rekindle_state::{Role, raw::BaseTensor};
+use candle_core::{DType, Tensor};
+use rekindle_device::all_finite;
+use rekindle_state::Role;
 
 use super::{
-    Exported,
+    Exported, TensorSource,
     adapter::Adapter,
     destination::Destination,
     staged::{Put, Staged},
 };
-use crate::{
-    Error, ErrorKind, Result,
-    base::{batch::batches, progress::Meter},
-    format::{
-        manifest::CHUNK_SIZE,
-        shard::{self, Listed},
-    },
-    pipeline::{
-        restore::{BATCH_SIZE, Name, Stored},
-        save::all_finite,
-    },
-};
+use crate::{BaseTensor, Error, Result, header};
+
+/// Enough tensors at once to keep a source's readers busy.
+const BATCH_SIZE: u64 = 64 << 20;
+const CHUNK_SIZE: usize = 4 << 20;
 
 /// One tensor of an export.
 pub struct Entry<'a> {
@@ -42,7 +36,7 @@ pub struct Entry<'a> {
 
 #[derive(Clone, Copy)]
 pub enum Origin<'a> {
-    Stored(Name<'a>),
+    Stored(&'a str),
     Base(&'a BaseTensor),
 }
 
@@ -51,17 +45,8 @@ impl<'a> Entry<'a> {
         rekindle_device::checked_size(self.dtype, self.shape).unwrap_or_default() as u64
     }
 
-    fn listed(&self) -> Listed<'_> {
-        Listed {
-            name: &self.name,
-            dtype: self.dtype.into(),
-            shape: self.shape,
-            size: self.size() as usize,
-        }
-    }
-
     /// The checkpoint's tensors that it is made of.
-    fn stored_names(&self) -> impl Iterator<Item = Name<'a>> {
+    fn stored_names(&self) -> impl Iterator<Item = &'a str> {
         let own = match self.origin {
             Origin::Stored(name) => Some(name),
             Origin::Base(_) => None,
@@ -70,14 +55,10 @@ impl<'a> Entry<'a> {
     }
 
     /// Its values, not yet cast. `loaded` has its stored tensors.
-    fn values(&self, loaded: &HashMap<Name, Tensor>) -> Result<Tensor> {
+    fn values(&self, loaded: &HashMap<&str, Tensor>) -> Result<Tensor> {
         let own = match self.origin {
             Origin::Stored(name) => loaded[&name].clone(),
-            Origin::Base(tensor) => {
-                let values = Tensor::zeros(self.shape, tensor.dtype, &Device::Cpu)?;
-                tensor.read_into(&values)?;
-                values
-            }
+            Origin::Base(tensor) => tensor.read(tensor.dtype())?,
         };
         let Some(adapter) = &self.adapter else { return Ok(own) };
         let widen = |tensor: &Tensor| rekindle_device::cast(tensor, DType::F32);
@@ -88,7 +69,7 @@ impl<'a> Entry<'a> {
 
 /// Writes the tensors to `out`, or to shards beside it, and `companions` into the same folder.
 pub fn write(
-    stored: &Stored,
+    source: &dyn TensorSource,
     mut entries: Vec<Entry>,
     companions: Vec<(&str, Vec<u8>)>,
     out: &Path,
@@ -96,17 +77,17 @@ pub fn write(
 ) -> Result<Exported> {
     // Widest first aligns each tensor to its element.
     entries.sort_by_key(|entry| Reverse(entry.dtype.size_in_bytes()));
-    let shards = batches(&entries, max_shard_size.unwrap_or(u64::MAX), Entry::size);
+    let shards =
+        rekindle_device::batches(&entries, max_shard_size.unwrap_or(u64::MAX), Entry::size);
     let destination = Destination::new(out)?;
     let paths = destination.shard_paths(shards.len())?;
     let notes = destination.check_rivals()?;
-    let names: Vec<Name> = entries.iter().flat_map(Entry::stored_names).collect();
-    stored.check_files(names.iter().copied())?;
+    let names: Vec<&str> = entries.iter().flat_map(Entry::stored_names).collect();
+    source.expect(&names);
 
-    let meter = stored.storage.read_meter(stored.size_of(&names));
     let mut staged = Vec::new();
     for (shard, path) in shards.iter().zip(&paths) {
-        staged.push(Staged::write(path.clone(), |put| write_shard(stored, shard, &meter, put))?);
+        staged.push(Staged::write(path.clone(), |put| write_shard(source, shard, put))?);
     }
     for (name, bytes) in companions {
         staged.push(Staged::write(out.with_file_name(name), |put| put(&bytes))?);
@@ -134,12 +115,13 @@ pub fn write(
 }
 
 /// Writes one safetensors file: its header, and then its tensors, read a batch at a time.
-fn write_shard(stored: &Stored, entries: &[Entry], meter: &Meter, put: Put) -> Result<()> {
-    put(&shard::header(entries.iter().map(Entry::listed))?)?;
+fn write_shard(source: &dyn TensorSource, entries: &[Entry], put: Put) -> Result<()> {
+    let listed = entries.iter().map(|entry| (entry.name.as_str(), entry.dtype, entry.shape));
+    put(&header::encode(listed, &BTreeMap::from([("format", "pt".to_owned())]))?)?;
     let mut scratch = Vec::new();
-    for batch in batches(entries, BATCH_SIZE, Entry::size) {
-        let names: Vec<Name> = batch.iter().flat_map(Entry::stored_names).collect();
-        let tensors = stored.load(&names, &Device::Cpu, meter)?;
+    for batch in rekindle_device::batches(entries, BATCH_SIZE, Entry::size) {
+        let names: Vec<&str> = batch.iter().flat_map(Entry::stored_names).collect();
+        let tensors = source.load(&names).map_err(Error::Source)?;
         let loaded = names.into_iter().zip(tensors).collect();
         for entry in batch {
             write_tensor(entry, &entry.values(&loaded)?, &mut scratch, put)?;
@@ -158,7 +140,7 @@ fn write_tensor(entry: &Entry, tensor: &Tensor, scratch: &mut Vec<u8>, put: Put)
             let dtype = dtype.as_str();
             let message =
                 format_args!("`{name}` is not finite as {dtype}; export it uncast, or as bf16");
-            return Err(Error::new(ErrorKind::NonFinite, message));
+            return Err(Error::NonFinite(message.to_string()));
         }
         put(chunk)
     })

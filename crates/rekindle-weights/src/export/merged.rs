@@ -1,23 +1,22 @@
 //! A base with a checkpoint's adapters and weights in it, as a whole folder for transformers.
 
-use std::{collections::BTreeMap, fs, io, path::Path};
+use std::{collections::BTreeMap, path::Path};
 
 use candle_core::DType;
-use rekindle_state::{
-    Base, Role,
-    raw::{Json, base_folder, base_tensors},
-};
+use rekindle_state::Role;
+use serde_json::Value as Json;
 
 use super::{
-    ExportOptions, Exported, Model,
-    adapter::is_adapter,
-    cast_dtype,
+    ExportOptions, Exported, Model, TrainedModel, cast_dtype,
     writer::{self, Entry, Origin},
 };
-use crate::{Checkpoint, Error, ErrorKind, Result};
+use crate::{
+    Base, Error, Result,
+    file_name::{CONFIG, WEIGHTS},
+    peft::is_adapter,
+    text::read_if_present,
+};
 
-const WEIGHTS: &str = "model.safetensors";
-const CONFIG: &str = "config.json";
 /// What transformers reads beside the weights and the configuration.
 const COMPANIONS: [&str; 14] = [
     "generation_config.json",
@@ -36,28 +35,12 @@ const COMPANIONS: [&str; 14] = [
     "processor_config.json",
 ];
 
-impl Checkpoint {
-    /// Writes a whole model into `folder`, for `from_pretrained`: the base with the adapters merged
-    /// into it and the stored weights in place of its own, and its configuration and tokenizer.
-    ///
-    /// Unless `options` name a dtype, it is the one that the run held the base in, or else `f32`.
-    ///
-    /// ```
-    /// # use rekindle_checkpoint::{Checkpoint, ExportOptions, Result};
-    /// # use rekindle_state::Base;
-    /// # fn export(checkpoint: &Checkpoint) -> Result<()> {
-    /// let base = Base::open("models/llama")?;
-    /// checkpoint.export_merged("served/model", &base, &ExportOptions::new())?;
-    /// # Ok(())
-    /// # }
-    /// ```
+impl TrainedModel<'_> {
+    /// Writes the files.
     ///
     /// # Errors
     ///
-    /// - [`Mismatch`](ErrorKind::Mismatch) if the model was trained on another base.
-    /// - [`InvalidInput`](ErrorKind::InvalidInput) if `folder` is the base's own or holds an adapter,
-    ///   or if an adapter or a weight does not fit the base.
-    /// - Otherwise as [`export`](Self::export).
+    /// If they would not be the trained model, or cannot be written.
     pub fn export_merged(
         &self,
         folder: impl AsRef<Path>,
@@ -68,7 +51,7 @@ impl Checkpoint {
         if options.trainable_only {
             return Err(Error::invalid("a merged model is whole; leave out `trainable_only`"));
         }
-        let source = base_folder(base);
+        let source = base.folder();
         if let (Ok(target), Ok(source)) = (folder.canonicalize(), source.join(".").canonicalize())
             && target == source
         {
@@ -88,12 +71,12 @@ impl Checkpoint {
         }
 
         let mut companions = Vec::new();
-        match read_optional(&source.join(CONFIG))? {
+        match read_if_present(&source.join(CONFIG))? {
             Some(config) => companions.push((CONFIG, with_dtype(config, dtype))),
             None => notes.push(format!("the base has no {CONFIG}, which `from_pretrained` needs")),
         }
         for name in COMPANIONS {
-            match read_optional(&source.join(name))? {
+            match read_if_present(&source.join(name))? {
                 Some(bytes) => companions.push((name, bytes)),
                 None if folder.join(name).exists() => {
                     notes.push(format!(
@@ -105,7 +88,7 @@ impl Checkpoint {
             }
         }
         let mut exported = writer::write(
-            &self.stored,
+            self.source,
             entries,
             companions,
             &folder.join(WEIGHTS),
@@ -123,11 +106,11 @@ fn merge<'a>(
     notes: &mut Vec<String>,
 ) -> Result<Vec<Entry<'a>>> {
     let mut entries = BTreeMap::new();
-    for (name, tensor) in base_tensors(base) {
+    for (name, tensor) in base.tensors() {
         let entry = Entry {
             name: name.clone(),
-            dtype: cast_dtype(tensor.dtype, Some(dtype)),
-            shape: &tensor.shape,
+            dtype: cast_dtype(tensor.dtype(), Some(dtype)),
+            shape: tensor.shape(),
             role: Role::Frozen,
             origin: Origin::Base(tensor),
             adapter: None,
@@ -172,17 +155,6 @@ fn misfit(name: &str, shape: &[usize], base: &Base) -> Error {
          on, or export an adapter if that weight is tied or has been resized",
         base.source()
     ))
-}
-
-fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
-    match fs::read(path) {
-        Ok(bytes) => Ok(Some(bytes)),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => {
-            let message = format!("cannot read {}: {error}", path.display());
-            Err(Error::new(ErrorKind::System, message).caused_by(error))
-        }
-    }
 }
 
 /// transformers casts the weights to the dtype that the configuration names.
