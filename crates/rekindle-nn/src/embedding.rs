@@ -1,9 +1,11 @@
 use candle_core::{DType, Module, Result, Shape, Tensor, bail};
 use candle_nn::VarBuilder;
+use rekindle_weights::peft::LayerKind;
 
 use crate::{
     cpu::{Values, math, parallel},
     graph::{self, Backward, Gradients, gradient},
+    lora::{self, Adapter},
     path::{flat_indices, is_fused, widen},
 };
 
@@ -22,25 +24,29 @@ use crate::{
 pub struct Embedding {
     embeddings: Tensor,
     hidden_size: usize,
+    adapter: Option<Box<Adapter>>,
 }
 
-/// A table of `count` vectors, whose name is `weight`.
+/// A table of `count` vectors, whose name is `weight`. A [`Lora`](crate::Lora) may give it an
+/// adapter.
 ///
 /// # Errors
 ///
 /// If `builder` cannot give weights of these sizes.
 pub fn embedding(count: usize, hidden_size: usize, builder: VarBuilder<'_>) -> Result<Embedding> {
-    let stock = candle_nn::embedding(count, hidden_size, builder)?;
-    Ok(Embedding::new(stock.embeddings().clone(), hidden_size))
+    let stock = candle_nn::embedding(count, hidden_size, builder.clone())?;
+    let adapter = lora::adapter_for(LayerKind::Embedding, count, hidden_size, &builder)?;
+    let embeddings = stock.embeddings().clone();
+    Ok(Embedding { embeddings, hidden_size, adapter: adapter.map(Box::new) })
 }
 
 impl Embedding {
     /// From a table of shape `(count, hidden_size)`.
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
-        Self { embeddings, hidden_size }
+        Self { embeddings, hidden_size, adapter: None }
     }
 
-    /// The table.
+    /// The table, without any adapter. A head that is tied to it stays unadapted, as in PEFT.
     pub fn embeddings(&self) -> &Tensor {
         &self.embeddings
     }
@@ -49,10 +55,8 @@ impl Embedding {
     pub fn hidden_size(&self) -> usize {
         self.hidden_size
     }
-}
 
-impl Module for Embedding {
-    fn forward(&self, indices: &Tensor) -> Result<Tensor> {
+    fn look_up(&self, indices: &Tensor) -> Result<Tensor> {
         let table = &self.embeddings;
         let (count, width) = table.dims2()?;
         if width != self.hidden_size || !indices.dtype().is_int() {
@@ -79,6 +83,19 @@ impl Module for Embedding {
             let zeros = Tensor::zeros((count, width), grad.dtype(), grad.device())?;
             Ok(vec![Some(zeros.index_add(&indices, &grad, 0)?)])
         })
+    }
+}
+
+impl Module for Embedding {
+    fn forward(&self, indices: &Tensor) -> Result<Tensor> {
+        let vectors = self.look_up(indices)?;
+        let Some(adapter) = &self.adapter else { return Ok(vectors) };
+        let update = adapter.embedding_update(indices)?;
+        if vectors.elem_count() == 0 {
+            // candle's sum of empty tensors leaves the second out of the graph.
+            return graph::zeros("embedding", &[&vectors, &update], vectors.shape());
+        }
+        (vectors.to_dtype(update.dtype())? + update)?.to_dtype(vectors.dtype())
     }
 }
 

@@ -22,7 +22,7 @@ pub use conv::{Conv2d, conv2d, conv2d_no_bias};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, embedding};
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
-pub use lora::Lora;
+pub use lora::{AdapterLog, Lora};
 pub use norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use rekindle_state::Rng;
 
@@ -39,8 +39,8 @@ pub mod ops {
     };
 }
 
-/// What rekindle's other crates and its tests use. It may change in any release.
+/// What tests use to reach the path of other devices on the CPU. It may change in any release.
 #[doc(hidden)]
 pub mod raw {
-    pub use crate::{lora::adapter_being_built, path::with_portable_path};
+    pub use crate::path::with_portable_path;
 }

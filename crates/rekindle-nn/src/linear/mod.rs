@@ -3,6 +3,7 @@ pub mod portable;
 
 use candle_core::{Module, Result, Shape, Tensor, bail};
 use candle_nn::VarBuilder;
+use rekindle_weights::peft::LayerKind;
 
 use crate::{
     graph,
@@ -28,8 +29,7 @@ pub struct Linear {
     adapter: Option<Box<Adapter>>,
 }
 
-/// A layer with a `weight` and a `bias`. Within [`Lora::apply`](crate::Lora::apply) it may get an
-/// adapter.
+/// A layer with a `weight` and a `bias`. A [`Lora`](crate::Lora) may give it an adapter.
 ///
 /// # Errors
 ///
@@ -59,7 +59,7 @@ pub fn linear_b(
     builder: VarBuilder<'_>,
 ) -> Result<Linear> {
     let stock = candle_nn::linear_b(in_dim, out_dim, bias, builder.clone())?;
-    let adapter = lora::adapter_for(in_dim, out_dim, &builder)?.map(Box::new);
+    let adapter = lora::adapter_for(LayerKind::Linear, in_dim, out_dim, &builder)?.map(Box::new);
     Ok(Linear { weight: stock.weight().clone(), bias: stock.bias().cloned(), adapter })
 }
 

@@ -115,6 +115,60 @@ fn an_adapter_starts_as_no_change_and_has_the_names_of_peft() -> Result<()> {
 }
 
 #[test]
+fn a_layer_on_another_thread_gets_its_adapter_or_is_an_error() {
+    fn build(builder: VarBuilder) -> Result<Linear> {
+        linear_no_bias(4, 3, builder.pp("first.threaded"))?;
+        let second = || linear_no_bias(4, 3, builder.pp("second.threaded"));
+        std::thread::scope(|scope| scope.spawn(second).join().unwrap())
+    }
+    let lora = Lora::new(2, ["threaded"]);
+    let names = shapes_by_name(|builder| lora.apply_to(builder.pp("model"), build).map(drop));
+    assert_eq!(names["model.second.threaded.lora_A.weight"], [2, 4]);
+
+    shapes_by_name(|builder| {
+        let message = lora.apply(|| build(builder)).unwrap_err().to_string();
+        assert!(message.contains("`second.threaded` was built on another thread"), "{message}");
+        Ok(())
+    });
+
+    // Another model that is being built at the same time is none of this one's business.
+    shapes_by_name(|builder| {
+        lora.apply(|| {
+            let other = || shapes_by_name(|other| build(other).map(drop));
+            std::thread::spawn(other).join().unwrap();
+            linear_no_bias(4, 3, builder.pp("threaded")).map(drop)
+        })
+    });
+}
+
+#[test]
+fn an_embedding_with_an_adapter_is_one_with_the_product_in_its_table() -> Result<()> {
+    on_both_paths(|| {
+        let table = random(&[5, 3], 1);
+        let down = Var::from_tensor(&random(&[2, 5], 2))?;
+        let up = Var::from_tensor(&random(&[3, 2], 3))?;
+        let tensors = [("weight", &table), ("lora_embedding_A", &down), ("lora_embedding_B", &up)];
+        let tensors = tensors.map(|(name, tensor)| (format!("tokens.{name}"), tensor.clone()));
+        let builder = VarBuilder::from_tensors(tensors.into(), DType::F32, CPU);
+        let lora = Lora::new(2, ["tokens"]).alpha(6.);
+        let layer = lora.apply_to(builder, |builder| embedding(5, 3, builder.pp("tokens")))?;
+
+        let indices = Tensor::new(&[4u32, 0, 4], CPU)?;
+        let merged = (table + (up.matmul(&down)?.t()? * 3.)?)?.contiguous()?;
+        let results = |output: Tensor| -> Result<Tensor> {
+            let gradients = output.sqr()?.sum_all()?.backward()?;
+            let parts = [&output, gradients.get(&down).unwrap(), gradients.get(&up).unwrap()];
+            Tensor::cat(&parts.map(|part| part.flatten_all().unwrap()), 0)
+        };
+        let found = results(layer.forward(&indices)?)?;
+        let expected = results(merged.index_select(&indices, 0)?)?;
+        let distance = (found - expected)?.abs()?.max_all()?.to_scalar::<f32>()?;
+        assert!(distance < 1e-3, "{distance}");
+        Ok(())
+    })
+}
+
+#[test]
 fn bad_input_is_an_error_that_says_what_was_expected() -> Result<()> {
     let x = |dims: &[usize]| random(dims, 1);
     let image = x(&[1, 2, 3, 3]);

@@ -85,7 +85,6 @@ impl Registry {
         }
         if !self.vars.contains_key(&owner) {
             let var = self.create(&owner, hint, dtype, device)?;
-            self.record_adapter(&owner);
             self.vars.insert(owner.clone(), var);
         }
         Ok(self.vars[&owner].clone())

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use candle_core::{DType, Device, Var};
 use rekindle_state::Role;
-use rekindle_weights::{Base, BaseSettings, BaseTensor, LoraSettings, ModelSettings, peft};
+use rekindle_weights::{Base, BaseSettings, BaseTensor, ModelSettings, peft};
 
 use super::Registry;
 use crate::Result;
@@ -51,21 +51,11 @@ impl Registry {
         peft::without_prefix(&self.pretrained_name(name)).to_owned()
     }
 
-    /// Notes the settings of the adapter that is being built, if `name` is its first matrix.
-    pub fn record_adapter(&mut self, name: &str) {
-        let Some((layer, built)) = rekindle_nn::raw::adapter_being_built(name) else { return };
-        let lora = self.lora.get_or_insert_with(|| LoraSettings::new(built.alpha, built.dropout));
-        if built.alpha != lora.alpha {
-            lora.alphas.insert(layer.to_owned(), built.alpha);
-        }
-        lora.targets.extend(built.targets);
-    }
-
     /// `None` for a model that its tensors describe in full.
     pub fn settings(&self) -> Option<ModelSettings> {
         let mut settings = ModelSettings::default();
         settings.base = self.base.as_ref().and_then(|base| self.base_settings(base));
-        settings.lora = self.lora.clone();
+        settings.lora = self.adapters.settings();
         for name in &self.from_base {
             let name_in_base = self.name_in_base(name);
             let name = peft::without_prefix(name);

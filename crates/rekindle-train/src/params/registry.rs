@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use candle_core::{Tensor, Var};
+use rekindle_nn::AdapterLog;
 use rekindle_state::{Placement, Role};
-use rekindle_weights::{Base, LoraSettings};
+use rekindle_weights::Base;
 
 use super::Selector;
 use crate::{Result, error::invalid};
@@ -38,7 +39,7 @@ pub struct Registry {
     pub from_base: BTreeSet<String>,
     /// Among those, the ones that were frozen from the start.
     pub unstored: BTreeSet<String>,
-    pub lora: Option<LoraSettings>,
+    pub adapters: AdapterLog,
 }
 
 impl Registry {

@@ -1,0 +1,75 @@
+//! One layer's adapter, and the settings that it is made from.
+
+use candle_core::{Module, Result, Tensor};
+use candle_nn::{Init, VarBuilder};
+use rekindle_weights::peft::{self, LayerKind};
+
+use crate::{Dropout, Embedding, Linear, path::wide_dtype};
+
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub rank: usize,
+    pub alpha: f64,
+    pub targets: Vec<String>,
+    pub dropout: Option<Dropout>,
+}
+
+/// One layer's two matrices.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    down: Linear,
+    pub up: Linear,
+    scale: f64,
+    dropout: Option<Dropout>,
+}
+
+impl Recipe {
+    pub fn selects(&self, layer: &str) -> bool {
+        self.targets.iter().any(|target| peft::selects(target, layer))
+    }
+
+    pub fn build(
+        &self,
+        kind: LayerKind,
+        in_dim: usize,
+        out_dim: usize,
+        builder: &VarBuilder<'_>,
+    ) -> Result<Adapter> {
+        // As in PEFT, one matrix starts as zeros, so that the layer starts unchanged.
+        let (down_init, up_init) = if kind == LayerKind::Embedding {
+            (Init::Const(0.), Init::Randn { mean: 0., stdev: 1. })
+        } else {
+            let bound = 1. / (in_dim as f64).sqrt();
+            (Init::Uniform { lo: -bound, up: bound }, Init::Const(0.))
+        };
+        // In 16 bits, the small updates of a fine-tune would be rounded away.
+        let builder = builder.to_dtype(wide_dtype(builder.dtype()));
+        let down = builder.get_with_hints((self.rank, in_dim), kind.down(), down_init)?;
+        let up = builder.get_with_hints((out_dim, self.rank), kind.up(), up_init)?;
+        Ok(Adapter {
+            dropout: self.dropout.clone().filter(|_| down.track_op()),
+            down: Linear::new(down, None),
+            up: Linear::new(up, None),
+            scale: self.alpha / self.rank as f64,
+        })
+    }
+}
+
+impl Adapter {
+    /// `scale · dropout(x) Aᵀ`. The scale goes here, where the tensor is smallest.
+    pub fn project_down(&self, xs: &Tensor) -> Result<Tensor> {
+        let mut xs = xs.to_dtype(self.down.weight().dtype())?;
+        if let Some(dropout) = &self.dropout {
+            xs = dropout.forward(&xs, true)?;
+        }
+        self.down.forward(&xs)? * self.scale
+    }
+
+    /// What the adapter adds to an embedding's vectors for these indices.
+    pub fn embedding_update(&self, indices: &Tensor) -> Result<Tensor> {
+        let down = self.down.weight();
+        let table = Embedding::new(down.t()?, down.dim(0)?);
+        let low_rank = (table.forward(indices)? * self.scale)?;
+        self.up.forward(&low_rank)
+    }
+}
