@@ -1,11 +1,12 @@
 use candle_core::{Tensor, Var};
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
     apply::{Rule, apply},
     macros::optimizer,
     method::Method,
     number::Number,
+    stored::main_method,
 };
 use crate::{
     Rates, Result,
@@ -59,6 +60,8 @@ optimizer! {
 
 /// The settings of [`AdamW`] and [`Adam`]. The defaults are PyTorch's.
 ///
+/// `checkpoint.settings::<AdamConfig>("optimizer")` reads those of a stored or imported optimizer.
+///
 /// # Example
 ///
 /// ```
@@ -84,6 +87,11 @@ impl AdamConfig {
         Self { lr, betas: (0.9, 0.999), eps: 1e-8, weight_decay: None, amsgrad: false }
     }
 
+    /// Sets another learning rate.
+    pub fn lr(self, lr: f64) -> Self {
+        Self { lr, ..self }
+    }
+
     /// The decay of the two moments. By default 0.9 and 0.999.
     pub fn betas(self, beta1: f64, beta2: f64) -> Self {
         Self { betas: (beta1, beta2), ..self }
@@ -105,7 +113,15 @@ impl AdamConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+impl<'de> Deserialize<'de> for AdamConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let AdamMethod { lr, beta1, beta2, eps, weight_decay, amsgrad, .. } =
+            main_method(deserializer)?;
+        Ok(Self::new(lr).betas(beta1, beta2).eps(eps).weight_decay(weight_decay).amsgrad(amsgrad))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct AdamMethod {
     lr: f64,
     beta1: f64,

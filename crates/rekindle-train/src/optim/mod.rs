@@ -7,6 +7,7 @@ mod method;
 pub(crate) mod number;
 mod sgd;
 mod slot;
+mod stored;
 mod unsaved;
 
 pub use adam::{Adam, AdamConfig, AdamW};

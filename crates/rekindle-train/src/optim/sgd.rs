@@ -1,11 +1,12 @@
 use candle_core::{Tensor, Var};
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
     apply::{Rule, apply},
     macros::optimizer,
     method::Method,
     number::Number,
+    stored::main_method,
 };
 use crate::{
     Rates, Result,
@@ -60,6 +61,11 @@ impl SgdConfig {
         Self(SgdMethod { lr, ..SgdMethod::default() })
     }
 
+    /// Sets another learning rate.
+    pub fn lr(self, lr: f64) -> Self {
+        Self(SgdMethod { lr, ..self.0 })
+    }
+
     /// The share of the velocity that carries over to the next step.
     pub fn momentum(self, momentum: f64) -> Self {
         Self(SgdMethod { momentum, ..self.0 })
@@ -81,7 +87,13 @@ impl SgdConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+impl<'de> Deserialize<'de> for SgdConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        main_method(deserializer).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct SgdMethod {
     lr: f64,
     momentum: f64,

@@ -7,6 +7,7 @@ use candle_nn::VarBuilder;
 use rekindle::{
     checkpoint::{Checkpoint, ErrorKind, ExportOptions},
     nn::{self, Lora},
+    weights::ModelSettings,
 };
 use serde_json::{Value as Json, json};
 use tempfile::{TempDir, tempdir};
@@ -142,6 +143,18 @@ fn another_base_dtype_or_alpha_is_refused_by_name() -> Result<()> {
     let refused = |recipe: Recipe| refusal(&store, &mut recipe.build(&base).unwrap().1);
     assert_eq!(refused(Recipe { alpha: 7., ..USUAL }), ["model.lora.alpha"]);
     assert_eq!(refused(Recipe { dtype: DType::BF16, ..USUAL }), ["model.base.dtypes"]);
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_gives_its_settings_as_typed_values() -> Result<()> {
+    let checkpoint = head(&USUAL.train(&base_folder(1)?)?.0);
+    let model: ModelSettings = checkpoint.settings("model")?;
+    assert_eq!(model.lora.unwrap().alpha, 6.);
+    let optimizer: AdamConfig = checkpoint.settings("optimizer")?;
+    assert_eq!(optimizer, AdamConfig::new(0.05).weight_decay(0.01));
+    let error = checkpoint.settings::<SgdConfig>("optimizer").unwrap_err();
+    assert!(error.to_string().contains("momentum"), "{error}");
     Ok(())
 }
 
