@@ -49,7 +49,7 @@ pub use base::{
     progress::Progress,
 };
 pub use protocol::{info::CheckpointInfo, retention::Keep};
-pub use session::{Ranks, Resumed, SaveOptions, Solo};
+pub use session::{Processes, Ranks, Resumed, SaveOptions, Solo};
 
 /// What `rekindle-torch` imports through. It is public only because that is a separate crate, and
 /// may change in any release.

@@ -5,7 +5,7 @@ use rekindle_state::{MetricHistory, Stateful};
 
 use crate::{
     CheckpointInfo, Ranks, Result, Resumed, SaveOptions,
-    session::{Driver, Peers, ReadFrom, Solo},
+    session::{Driver, Processes, ReadFrom, Solo},
 };
 
 /// The right to save to a store, from [`Checkpointer::resume`](crate::Checkpointer::resume) until
@@ -68,14 +68,14 @@ use crate::{
 /// assert_eq!(last.map(|info| info.step), Some(3));
 /// # Ok::<(), rekindle_checkpoint::Error>(())
 /// ```
-pub struct Run<P: Peers = Solo> {
+pub struct Run<P: Processes = Solo> {
     pub(crate) driver: Driver<P>,
 }
 
 /// The [`Run`] that several processes share.
 pub type RankedRun<'a> = Run<Ranks<'a>>;
 
-impl<P: Peers> Run<P> {
+impl<P: Processes> Run<P> {
     /// What the state was restored from, or `None` on a fresh start.
     pub fn resumed(&self) -> Option<&Resumed> {
         self.driver.resumed.as_ref()
@@ -240,7 +240,7 @@ impl<P: Peers> Run<P> {
     }
 }
 
-impl<P: Peers> fmt::Debug for Run<P> {
+impl<P: Processes> fmt::Debug for Run<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Run")
             .field("rank", &self.driver.peers.rank())

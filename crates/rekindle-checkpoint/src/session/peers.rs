@@ -7,6 +7,22 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Error, ErrorKind, Result};
 
+/// The processes that share a [`Run`](crate::Run): [`Solo`], or the [`Ranks`](crate::Ranks) of a job.
+///
+/// Use it as the bound of a function that takes a run of either kind:
+///
+/// ```
+/// use rekindle_checkpoint::{Processes, Result, Run, Stateful};
+///
+/// fn end_epoch<P: Processes>(run: &mut Run<P>, state: &impl Stateful) -> Result<()> {
+///     run.save(state)?;
+///     Ok(())
+/// }
+/// ```
+pub trait Processes: Peers {}
+
+impl<P: Peers> Processes for P {}
+
 pub trait Peers {
     fn rank(&self) -> Rank;
 
