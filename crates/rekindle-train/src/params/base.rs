@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use candle_core::{DType, Device, Var};
 use rekindle_state::Role;
-use rekindle_weights::{Base, BaseSettings, BaseTensor, ModelSettings, peft};
+use rekindle_weights::{Base, BaseRecord, BaseSettings, BaseTensor, ModelSettings, peft};
 
 use super::Registry;
 use crate::Result;
@@ -66,6 +66,10 @@ impl Registry {
         let is_empty =
             settings.base.is_none() && settings.lora.is_none() && settings.base_names.is_empty();
         (!is_empty).then_some(settings)
+    }
+
+    pub fn base_record(&self) -> Option<BaseRecord> {
+        Some(BaseRecord::new(self.base.as_ref()?, self.unused_of_base()))
     }
 
     fn base_settings(&self, base: &Base) -> Option<BaseSettings> {

@@ -110,8 +110,8 @@ impl Params {
     /// file straight into the parameter, as the model asks for it.
     ///
     /// Those that are [frozen](Self::freeze) by then are not stored, and must never be changed. A
-    /// checkpoint records the base in their place, and a resume on another is refused. A frozen
-    /// parameter that the base lacks is an error, and the names are checked as for
+    /// checkpoint records the base in their place, and a resume is refused on other weights, or
+    /// with another `config.json` or tokenizer beside them. A frozen parameter that the base lacks is an error, and the names are checked as for
     /// [`starting_from`](Self::starting_from).
     ///
     /// ```
@@ -342,6 +342,9 @@ impl Stateful for Params {
         if let Some(settings) = self.registry.lock().settings() {
             // A base may move, so its source only serves to name one with other content.
             state = state.settings(&settings).informative("base.source");
+        }
+        if let Some(record) = self.registry.lock().base_record() {
+            state = state.inputs(Arc::new(record));
         }
         Ok(self.place_all(state))
     }

@@ -1,6 +1,8 @@
 //! Pretrained weights that a checkpoint refers to, and does not store.
 
+pub mod companions;
 mod files;
+mod record;
 mod tensor;
 
 use std::{
@@ -12,13 +14,14 @@ use std::{
 
 use twox_hash::XxHash3_128;
 
-pub use self::tensor::BaseTensor;
-use crate::Result;
+pub use self::{record::BaseRecord, tensor::BaseTensor};
+use crate::{Error, Result, transformers::Architecture};
 
 /// A pretrained model's weights in safetensors files, known by a hash of their content.
 ///
 /// It holds no tensor. Each is read from its file when it is asked for. The hash covers names,
 /// dtypes, shapes and values, and so does not depend on where the files lie or how they are sharded.
+/// The `config.json` and the tokenizer beside them have hashes of their own.
 ///
 /// # Example
 ///
@@ -38,8 +41,13 @@ use crate::Result;
 #[derive(Clone)]
 pub struct Base {
     source: String,
+    pub(crate) revision: Option<String>,
+    absolute_path: PathBuf,
     folder: PathBuf,
     hash: String,
+    /// The hashes of the configuration and of the tokenizer's files, by name.
+    pub(crate) files: BTreeMap<String, String>,
+    pub(crate) architecture: Option<Architecture>,
     tensors: Arc<BTreeMap<String, BaseTensor>>,
 }
 
@@ -65,9 +73,18 @@ impl Base {
             hasher.write(format!("{line}\n").as_bytes());
         }
         let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
+        let architecture = Architecture::read(folder, &tensors)?;
+        // The files beside a lone file of weights may have nothing to do with it.
+        let is_model_folder = path.is_dir() || architecture.is_some();
+        let files = if is_model_folder { companions::identify(folder)? } else { BTreeMap::new() };
         Ok(Self {
             source: path.display().to_string(),
+            revision: None,
+            absolute_path: std::path::absolute(path)
+                .map_err(|error| Error::unreadable(path, error))?,
             folder: folder.to_owned(),
+            files,
+            architecture,
             hash: format!("{:032x}", hasher.finish_128()),
             tensors: Arc::new(tensors),
         })
@@ -82,6 +99,11 @@ impl Base {
     /// Where it came from. Checkpoints record this for people, and do not compare it.
     pub fn source(&self) -> &str {
         &self.source
+    }
+
+    /// The hub's commit that it was downloaded from.
+    pub fn revision(&self) -> Option<&str> {
+        self.revision.as_deref()
     }
 
     /// The hash of its content, as 32 hexadecimal digits.

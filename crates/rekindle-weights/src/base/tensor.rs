@@ -75,6 +75,11 @@ impl BaseTensor {
         Ok(())
     }
 
+    /// Whether the two have the same dtype, shape and values.
+    pub(crate) fn equals(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape, self.hash) == (other.dtype, &other.shape, other.hash)
+    }
+
     /// Passes on each chunk of its bytes, after the chunk's start. Returns the hash of them all.
     pub(super) fn for_each_chunk(
         &self,

@@ -1,0 +1,101 @@
+//! The files that lie beside a model's weights, and that loaders read with them.
+
+use std::{collections::BTreeMap, path::Path};
+
+use serde::Deserialize;
+use serde_json::Value as Json;
+use twox_hash::XxHash3_128;
+
+use crate::{
+    Error, Result,
+    file_name::{CONFIG, WEIGHTS, stays_in_folder},
+    text,
+};
+
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// These decide which tokens a text becomes. `tokenizer.json` is last, so that a download which
+/// has it has the others too.
+pub const TOKENIZER_FILES: [&str; 12] = [
+    CHAT_TEMPLATE,
+    "chat_template.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tokenizer.json",
+];
+const MODULES: &str = "modules.json";
+/// Loaders read these too, but training does not depend on them.
+pub const SERVING_FILES: [&str; 6] = [
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    MODULES,
+];
+/// What saving a model again changes in its configuration.
+const INCIDENTAL_KEYS: [&str; 2] = ["transformers_version", "_name_or_path"];
+
+/// A stage of a sentence-transformers model.
+#[derive(Deserialize)]
+struct Module {
+    path: String,
+}
+
+/// The files that the stages of a sentence-transformers model may have, such as
+/// `1_Pooling/config.json`.
+pub fn module_files(folder: &Path) -> Result<Vec<String>> {
+    let path = folder.join(MODULES);
+    if !path.exists() {
+        return Ok(Vec::new());
+    }
+    let modules: Vec<Module> = serde_json::from_str(&text::read(&path)?)
+        .map_err(|error| Error::invalid_file(&path, format_args!("is not valid: {error}")))?;
+    let mut files = Vec::new();
+    for Module { path: stage } in modules.iter().filter(|module| !module.path.is_empty()) {
+        if !stays_in_folder(stage) {
+            let problem = format_args!("names {stage:?}, which is not in its folder");
+            return Err(Error::invalid_file(&path, problem));
+        }
+        files.extend([CONFIG, WEIGHTS, "pytorch_model.bin"].map(|name| format!("{stage}/{name}")));
+    }
+    Ok(files)
+}
+
+/// The hashes of the configuration and of the tokenizer's files, by name. They do not depend on
+/// line endings, or on how the configuration is laid out.
+pub fn identify(folder: &Path) -> Result<BTreeMap<String, String>> {
+    let mut hashes = BTreeMap::new();
+    for name in [CONFIG].into_iter().chain(TOKENIZER_FILES) {
+        let path = folder.join(name);
+        let Some(bytes) = text::read_if_present(&path)? else { continue };
+        let content = if name.ends_with(".model") {
+            bytes
+        } else {
+            let text = text::decode(&bytes, format_args!("{path:?}"))?.replace("\r\n", "\n");
+            if name == CONFIG { canonical_config(text) } else { text }.into_bytes()
+        };
+        hashes.insert(name.to_owned(), hash(&content));
+    }
+    Ok(hashes)
+}
+
+fn canonical_config(text: String) -> String {
+    // Python may have written `Infinity`, which is not JSON.
+    let Ok(Json::Object(mut fields)) = serde_json::from_str(&text) else { return text };
+    fields.retain(|key, _| !INCIDENTAL_KEYS.contains(&key.as_str()));
+    let mut config = Json::Object(fields);
+    config.sort_all_objects();
+    config.to_string()
+}
+
+/// As 32 hexadecimal digits.
+pub fn hash(bytes: &[u8]) -> String {
+    format!("{:032x}", XxHash3_128::oneshot(bytes))
+}

@@ -1,0 +1,11 @@
+//! What transformers builds from a folder: which class, and under which names it wants the weights.
+
+mod architecture;
+mod family;
+mod names;
+mod task;
+
+pub use architecture::Architecture;
+pub use family::Family;
+pub use names::{LM_HEAD, is_embedding, is_head, is_lm_head, is_optional_part, is_pooler};
+pub use task::Task;
