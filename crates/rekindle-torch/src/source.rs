@@ -175,9 +175,9 @@ impl Source {
             trained =
                 self.add_training_state(&layout, optimizer, &weights, &mut parts, &mut foreign)?;
         }
-        let adapter_config = layout.adapter_config(&choice.weights.path);
-        let settings = adapter_config.and_then(|config| adapter::settings(config, &mut foreign));
-        weights.add_to(&mut foreign, settings, trained.as_ref());
+        let adapter_files = layout.adapter_files(&choice.weights.path);
+        let adapter = adapter_files.and_then(|files| adapter::read(files, &weights, &mut foreign));
+        weights.add_to(&mut foreign, adapter, trained.as_ref());
 
         syvain::add_run(&layout.root, &mut foreign)?;
         foreign

@@ -9,7 +9,8 @@ use rekindle_checkpoint::{
     ErrorKind, Result,
     raw::{Foreign, error},
 };
-use rekindle_state::{MODEL, Role, raw::Json};
+use rekindle_state::{MODEL, Role, raw::encode};
+use rekindle_weights::peft::ImportedAdapter;
 
 use crate::{
     error::{full_list, invalid_input, short_list},
@@ -125,6 +126,10 @@ impl Weights {
         self.by_name.values().map(|view| view.shape.as_slice()).collect()
     }
 
+    pub fn named_shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.by_name.iter().map(|(name, view)| (name.as_str(), view.shape.as_slice()))
+    }
+
     pub fn get(&self, name: &str) -> Option<&View> {
         self.by_name.get(name).map(Arc::as_ref)
     }
@@ -139,11 +144,15 @@ impl Weights {
     pub fn add_to(
         self,
         foreign: &mut Foreign,
-        settings: Option<Json>,
+        adapter: Option<ImportedAdapter>,
         trained: Option<&BTreeSet<String>>,
     ) {
         self.add_notes(foreign);
+        let settings = adapter.as_ref().and_then(|adapter| encode(&adapter.settings).ok());
         foreign.add_component(MODEL, None, settings, None);
+        if let Some(adapter) = adapter {
+            foreign.set_inputs(MODEL, adapter.inputs);
+        }
         for names in self.aliases {
             let view = Arc::clone(&self.by_name[&names[0]]);
             let role = role(&names, &view, trained);

@@ -3,6 +3,8 @@
 mod safetensors_file;
 mod torch_zip;
 
+use std::collections::HashMap;
+
 use rekindle_checkpoint::Result;
 
 use crate::{file::File, item::Item};
@@ -20,6 +22,15 @@ const LEGACY_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 pub struct Content {
     pub root: Item,
     pub has_checksums: bool,
+}
+
+/// The metadata of a safetensors file. Other formats have none.
+pub fn metadata(file: &File) -> Result<HashMap<String, String>> {
+    let Some(header_size) = safetensors_file::header_size(&file.read(0, PREFIX_SIZE)?) else {
+        return Ok(HashMap::new());
+    };
+    let header = safetensors_file::read_header(file, header_size)?;
+    Ok(header.metadata().clone().unwrap_or_default())
 }
 
 pub fn read(file: &File) -> Result<Content> {

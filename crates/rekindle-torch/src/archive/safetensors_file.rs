@@ -33,15 +33,18 @@ pub fn header_size(prefix: &[u8]) -> Option<u64> {
     Some(size)
 }
 
-pub fn read(file: &File, header_size: u64) -> Result<Content> {
+pub fn read_header(file: &File, header_size: u64) -> Result<Metadata> {
     if header_size > MAX_HEADER_SIZE {
         return Err(file.unsupported("has a header of over 100,000,000 bytes"));
     }
     let bytes = file.read(HEADER_START, header_size as usize)?;
-    let header: Metadata = serde_json::from_slice(&bytes).map_err(|error| {
+    serde_json::from_slice(&bytes).map_err(|error| {
         file.corrupt(format_args!("is cut short or damaged in its header ({error}); copy it again"))
-    })?;
+    })
+}
 
+pub fn read(file: &File, header_size: u64) -> Result<Content> {
+    let header = read_header(file, header_size)?;
     let data_start = HEADER_START + header_size;
     let mut entries: Vec<(Text, Item)> = Vec::new();
     for (name, info) in header.tensors() {

@@ -1,13 +1,18 @@
 //! A folder of transformers, PEFT, diffusers or accelerate.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rekindle_checkpoint::{Result, raw::Folder};
 use rekindle_state::raw::Json;
 use rekindle_weights::file_name::{ADAPTER_CONFIG, ADAPTER_KEY, CONFIG, MAIN_KEY, WeightsFile};
 
 use super::{Layout, read_file, read_json, read_set, read_text, training_files};
-use crate::{archive::Content, error::full_list, file::File, item::Item};
+use crate::{
+    archive::{self, Content},
+    error::full_list,
+    file::File,
+    item::Item,
+};
 
 const TRAINER_STATE: &str = "trainer_state.json";
 const PIPELINE_INDEX: &str = "model_index.json";
@@ -19,10 +24,17 @@ pub struct Hub {
     pub is_of_trainer: bool,
     /// From the configuration of a `Trainer`'s model.
     pub model_type: Option<String>,
-    /// PEFT's configuration, if the folder holds an adapter.
-    pub adapter_config: Option<Json>,
+    pub adapter: Option<AdapterFiles>,
     /// Whether accelerate has saved several models, of which the first is no more likely than any.
     pub has_further_models: bool,
+}
+
+/// What PEFT saves beside an adapter's tensors.
+#[derive(Debug)]
+pub struct AdapterFiles {
+    pub config: Json,
+    /// That of the safetensors file.
+    pub metadata: HashMap<String, String>,
 }
 
 /// Joins a folder's files into one dict, as if a single `torch.save` had written them. Returns
@@ -52,8 +64,13 @@ pub fn read(
         has_further_models: sets.keys().any(|key| training_files::is_further_model(key)),
         ..Hub::default()
     };
-    if sets.contains_key(ADAPTER_KEY) && reader.unread.remove(ADAPTER_CONFIG) {
-        hub.adapter_config = Some(read_json(&File::open(folder, ADAPTER_CONFIG)?)?);
+    if let Some(weights) = sets.get(ADAPTER_KEY)
+        && reader.unread.remove(ADAPTER_CONFIG)
+    {
+        hub.adapter = Some(AdapterFiles {
+            config: read_json(&File::open(folder, ADAPTER_CONFIG)?)?,
+            metadata: archive::metadata(&File::open(folder, weights)?)?,
+        });
     }
     if !weights_only {
         reader.read_training_files()?;

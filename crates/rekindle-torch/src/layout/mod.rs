@@ -11,11 +11,10 @@ use rekindle_checkpoint::{
     Error, ErrorKind, Result,
     raw::{Folder, error},
 };
-use rekindle_state::raw::Json;
 use rekindle_weights::{file_name, text};
 use serde::de::DeserializeOwned;
 
-pub use self::hub::Hub;
+pub use self::hub::{AdapterFiles, Hub};
 use crate::{
     archive::{self, Content},
     error::short_list,
@@ -52,10 +51,10 @@ impl Layout {
         entry.map_or(given, |(key, _)| key)
     }
 
-    /// PEFT's configuration, if the weights under `key` are its adapter.
-    pub fn adapter_config(&self, key: &str) -> Option<&Json> {
-        let config = self.hub.as_ref()?.adapter_config.as_ref();
-        config.filter(|_| key == file_name::ADAPTER_KEY)
+    /// What PEFT has saved beside the weights under `key`, if they are its adapter.
+    pub fn adapter_files(&self, key: &str) -> Option<&AdapterFiles> {
+        let files = self.hub.as_ref()?.adapter.as_ref();
+        files.filter(|_| key == file_name::ADAPTER_KEY)
     }
 }
 

@@ -45,8 +45,8 @@ fn families(hub: &Hub) -> &'static [Family] {
         None => {
             // An adapter does not record its base's type, so its names have to tell. XGLM has
             // Llama's names for its attention, in another order.
-            let Some(config) = &hub.adapter_config else { return &[] };
-            let base = config["base_model_name_or_path"].as_str().unwrap_or_default();
+            let Some(adapter) = &hub.adapter else { return &[] };
+            let base = adapter.config["base_model_name_or_path"].as_str().unwrap_or_default();
             if base.to_ascii_lowercase().contains("xglm") { &[] } else { &[LLAMA, GPT2, BERT] }
         }
     }

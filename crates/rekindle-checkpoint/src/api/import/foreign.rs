@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, fmt};
 
 use candle_core::{DType, Tensor};
 use rekindle_state::{
-    Placement, Role,
+    InputRecords, Placement, Role,
     raw::{Delta, Json, JsonText},
 };
 
@@ -81,6 +81,13 @@ impl Foreign {
         let component =
             Component { kind: kind.map(Into::into), settings, value, ..Component::default() };
         self.capture.components.insert(name.into(), component);
+    }
+
+    /// Gives a component that has been added the records of the files that it reads.
+    pub fn set_inputs(&mut self, component: &str, inputs: InputRecords) {
+        if let Some(component) = self.capture.components.get_mut(component) {
+            component.inputs = inputs;
+        }
     }
 
     /// Adds a tensor under one or more names, each after its component. `load` has to give this

@@ -52,6 +52,9 @@ fn copy_metadata(fork: &mut Foreign, stored: &Stored) {
     let manifest = &stored.manifest;
     fork.origin.parent = Some(manifest.id);
     fork.origin.partial = fork.is_weights_only() || manifest.is_partial();
+    if let Some(origin) = &manifest.origin {
+        fork.origin.extras.clone_from(&origin.extras);
+    }
     fork.run.experiment.clone_from(&manifest.experiment);
     // Weights alone start a new run, at step 0.
     if fork.is_weights_only() {
