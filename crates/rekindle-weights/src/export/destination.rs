@@ -1,27 +1,31 @@
-//! The folder that an export goes into, where older files may take precedence over it.
+//! Where an export goes, and which files there a loader might take in its place.
 
 use std::{
-    fs::{self, File},
-    io,
+    fs, io,
     path::{Path, PathBuf},
 };
 
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    file_name::{ADAPTER_CONFIG, ADAPTER_KEY},
+};
 
 /// What transformers and diffusers call a model's weights.
 const DEFAULT_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
 const PICKLED_STEMS: [&str; 2] = ["pytorch_model", "diffusion_pytorch_model"];
-const ADAPTER_STEM: &str = "adapter_model";
-const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// A file with one of these extensions is taken for something other than safetensors.
+const OTHER_FORMATS: [&str; 12] =
+    ["bin", "ckpt", "ggml", "gguf", "h5", "json", "msgpack", "npz", "onnx", "pkl", "pt", "pth"];
 
-pub struct Destination<'a> {
-    out: &'a Path,
-    directory: &'a Path,
+pub struct Destination {
+    /// The weights, if they are one file.
+    pub out: PathBuf,
+    pub directory: PathBuf,
     stem: String,
 }
 
-impl<'a> Destination<'a> {
-    pub fn new(out: &'a Path) -> Result<Self> {
+impl Destination {
+    pub fn file(out: &Path) -> Result<Self> {
         let is_directory = out.is_dir() || out.to_string_lossy().ends_with(std::path::is_separator);
         let Some(stem) = out.file_stem().filter(|_| !is_directory) else {
             let example = out.join("model.safetensors");
@@ -29,37 +33,82 @@ impl<'a> Destination<'a> {
                 "{out:?} is a directory; give a file, such as {example:?}"
             )));
         };
+        refuse_other_format(out)?;
         let directory = out.parent().filter(|parent| !parent.as_os_str().is_empty());
         Ok(Self {
-            out,
-            directory: directory.unwrap_or(Path::new(".")),
+            out: out.to_owned(),
+            directory: directory.unwrap_or(Path::new(".")).to_owned(),
             stem: stem.display().to_string(),
         })
     }
 
-    /// The paths of `count` shards. A single one is `out` itself.
-    pub fn shard_paths(&self, count: usize) -> Result<Vec<PathBuf>> {
-        let out = self.out;
-        if count == 1 {
-            return Ok(vec![out.to_owned()]);
+    /// The file `weights` in `folder`.
+    pub fn folder(folder: &Path, weights: &str) -> Result<Self> {
+        if !folder.is_dir() {
+            refuse_other_format(folder)?;
+            if folder.exists() || extension(folder) == "safetensors" {
+                return Err(Error::invalid(format_args!(
+                    "{folder:?} names a file, and this export has several; give a folder"
+                )));
+            }
         }
-        if out.exists() {
-            return Err(Error::invalid(format_args!(
-                "{out:?} exists, and loaders would take it in place of the new shards; remove it"
-            )));
+        Self::file(&folder.join(weights))
+    }
+
+    /// Whether `from_pretrained` would take the export for the folder's model.
+    pub fn has_default_name(&self) -> bool {
+        DEFAULT_STEMS.contains(&self.stem.as_str())
+    }
+
+    /// The paths of `count` shards. A single one is `out` itself.
+    pub fn shard_paths(&self, count: usize) -> Vec<PathBuf> {
+        if count == 1 {
+            return vec![self.out.clone()];
         }
         let name = |index| format!("{}-{index:05}-of-{count:05}.safetensors", self.stem);
-        Ok((1..=count).map(|index| out.with_file_name(name(index))).collect())
+        (1..=count).map(|index| self.out.with_file_name(name(index))).collect()
     }
 
     pub fn index_path(&self) -> PathBuf {
         self.out.with_added_extension("index.json")
     }
 
+    /// The indexes that lie there under the export's name. diffusers prefers one to `out`.
+    pub fn existing_indexes(&self) -> Vec<PathBuf> {
+        let mut indexes = vec![self.index_path()];
+        if let Some((stem, variant)) = self.stem.split_once('.') {
+            indexes
+                .push(self.out.with_file_name(format!("{stem}.safetensors.index.{variant}.json")));
+        }
+        indexes.retain(|path| path.symlink_metadata().is_ok());
+        indexes
+    }
+
+    /// The weights that lie there under the export's name. Some loaders take all shards they find.
+    pub fn existing_weights(&self) -> Result<Vec<PathBuf>> {
+        let failed = |error| Error::unreadable(&self.directory, error);
+        let listing = match fs::read_dir(&self.directory) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            listing => listing.map_err(failed)?,
+        };
+        let mut paths = Vec::new();
+        for entry in listing {
+            let name = entry.map_err(failed)?.file_name();
+            if self.is_shard(&name.to_string_lossy()) {
+                paths.push(self.out.with_file_name(&name));
+            }
+        }
+        paths.sort();
+        if self.out.symlink_metadata().is_ok() {
+            paths.push(self.out.clone());
+        }
+        Ok(paths)
+    }
+
     /// Refuses an export under a loader's default name if a loader would take other weights from
     /// the folder. Returns a note on each file that wins only on request, or over another name.
     pub fn check_rivals(&self) -> Result<Vec<String>> {
-        let is_default = DEFAULT_STEMS.contains(&self.stem.as_str());
+        let is_default = self.has_default_name();
         let others = DEFAULT_STEMS.into_iter().filter(|stem| *stem != self.stem);
         let mut rivals = self.existing(others, "safetensors");
         let adapter = self.out.with_file_name(ADAPTER_CONFIG);
@@ -67,7 +116,7 @@ impl<'a> Destination<'a> {
             rivals.push(adapter);
         }
         // transformers would take the weights beside an adapter for its base.
-        if (is_default || self.stem == ADAPTER_STEM)
+        if (is_default || self.stem == ADAPTER_KEY)
             && let Some(rival) = rivals.first()
         {
             return Err(Error::invalid(format_args!(
@@ -100,32 +149,6 @@ impl<'a> Destination<'a> {
         paths
     }
 
-    /// Removes the indexes of an earlier export under this name. diffusers prefers one to `out`.
-    pub fn remove_indexes(&self) -> Result<Vec<PathBuf>> {
-        let mut indexes = vec![self.index_path()];
-        if let Some((stem, variant)) = self.stem.split_once('.') {
-            indexes
-                .push(self.out.with_file_name(format!("{stem}.safetensors.index.{variant}.json")));
-        }
-        indexes.retain(|path| path.exists());
-        self.remove(indexes)
-    }
-
-    /// Removes the shards of an earlier export under this name. Some loaders take all that they find.
-    pub fn remove_shards_but(&self, kept: &[PathBuf]) -> Result<Vec<PathBuf>> {
-        let failed = |error| Error::unwritable(self.directory, error);
-        let mut shards = Vec::new();
-        for entry in fs::read_dir(self.directory).map_err(failed)? {
-            let name = entry.map_err(failed)?.file_name();
-            let path = self.out.with_file_name(&name);
-            if self.is_shard(&name.to_string_lossy()) && !kept.contains(&path) {
-                shards.push(path);
-            }
-        }
-        shards.sort();
-        self.remove(shards)
-    }
-
     fn is_shard(&self, name: &str) -> bool {
         let numbers = name
             .strip_prefix(&format!("{}-", self.stem))
@@ -135,28 +158,18 @@ impl<'a> Destination<'a> {
         };
         index.parse::<u32>().is_ok() && count.parse::<u32>().is_ok()
     }
-
-    /// Removes files, and makes that and every earlier rename in the folder durable.
-    fn remove(&self, paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
-        for path in &paths {
-            fs::remove_file(path).map_err(|error| Error::unwritable(path, error))?;
-        }
-        sync_directory(self.directory).map_err(|error| Error::unwritable(self.directory, error))?;
-        Ok(paths)
-    }
 }
 
-fn sync_directory(directory: &Path) -> io::Result<()> {
-    // Only on Unix can a directory be opened, and some file systems there cannot sync one.
-    if !cfg!(unix) {
-        return Ok(());
+fn refuse_other_format(path: &Path) -> Result<()> {
+    let extension = extension(path);
+    if OTHER_FORMATS.contains(&extension.as_str()) {
+        return Err(Error::invalid(format_args!(
+            "{path:?} is named like a `.{extension}` file, and an export is safetensors; give another name"
+        )));
     }
-    match File::open(directory)?.sync_all() {
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) =>
-        {
-            Ok(())
-        }
-        result => result,
-    }
+    Ok(())
+}
+
+fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
 }

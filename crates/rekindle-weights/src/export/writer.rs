@@ -1,149 +1,93 @@
 //! Writes a list of tensors as safetensors files, laid out as transformers does.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, HashMap},
-    path::{Path, PathBuf},
-};
+use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf};
 
-use candle_core::{DType, Tensor};
-use rekindle_device::all_finite;
-use rekindle_state::Role;
+use rekindle_device::batches;
+use serde_json::json;
 
 use super::{
-    Exported, TensorSource,
-    adapter::Adapter,
+    Exported, TrainedModel,
     destination::Destination,
-    staged::{Put, Staged},
+    earlier::EarlierExport,
+    entry::Entry,
+    shard::ShardWriter,
+    staged::{self, Staged},
 };
-use crate::{BaseTensor, Error, Result, header};
+use crate::{
+    Result,
+    base::companions,
+    stamp::{Stamp, StampedBase},
+};
 
-/// Enough tensors at once to keep a source's readers busy.
-const BATCH_SIZE: u64 = 64 << 20;
-const CHUNK_SIZE: usize = 4 << 20;
+/// The files beside the weights, by their paths in the folder.
+pub type Companions = BTreeMap<String, Vec<u8>>;
 
-/// One tensor of an export.
-pub struct Entry<'a> {
-    pub name: String,
-    /// After any cast.
-    pub dtype: DType,
-    pub shape: &'a [usize],
-    pub role: Role,
-    pub origin: Origin<'a>,
-    /// What is to be merged into it.
-    pub adapter: Option<Adapter<'a>>,
+pub struct Content<'a> {
+    pub entries: Vec<Entry<'a>>,
+    /// `None` leaves the rest of the folder to the user.
+    pub companions: Option<Companions>,
+    pub base: Option<StampedBase>,
 }
 
-#[derive(Clone, Copy)]
-pub enum Origin<'a> {
-    Stored(&'a str),
-    Base(&'a BaseTensor),
-}
-
-impl<'a> Entry<'a> {
-    fn size(&self) -> u64 {
-        rekindle_device::checked_size(self.dtype, self.shape).unwrap_or_default() as u64
-    }
-
-    /// The checkpoint's tensors that it is made of.
-    fn stored_names(&self) -> impl Iterator<Item = &'a str> {
-        let own = match self.origin {
-            Origin::Stored(name) => Some(name),
-            Origin::Base(_) => None,
-        };
-        own.into_iter().chain(self.adapter.iter().flat_map(|adapter| [adapter.down, adapter.up]))
-    }
-
-    /// Its values, not yet cast. `loaded` has its stored tensors.
-    fn values(&self, loaded: &HashMap<&str, Tensor>) -> Result<Tensor> {
-        let own = match self.origin {
-            Origin::Stored(name) => loaded[&name].clone(),
-            Origin::Base(tensor) => tensor.read(tensor.dtype())?,
-        };
-        let Some(adapter) = &self.adapter else { return Ok(own) };
-        let widen = |tensor: &Tensor| rekindle_device::cast(tensor, DType::F32);
-        let product = widen(&loaded[&adapter.up])?.matmul(&widen(&loaded[&adapter.down])?)?;
-        Ok((widen(&own)? + (product * adapter.scale)?)?)
-    }
-}
-
-/// Writes the tensors to `out`, or to shards beside it, and `companions` into the same folder.
+/// Writes the tensors as one file or as shards, and the companions beside them.
 pub fn write(
-    source: &dyn TensorSource,
-    mut entries: Vec<Entry>,
-    companions: Vec<(&str, Vec<u8>)>,
-    out: &Path,
+    model: &TrainedModel,
+    content: Content,
+    destination: &Destination,
     max_shard_size: Option<u64>,
 ) -> Result<Exported> {
+    let Content { mut entries, companions, base } = content;
+    let earlier = EarlierExport::find(destination)?;
+    if let Some(record) = model.provenance.base() {
+        earlier.check_is_not_base(destination, record)?;
+    }
+    let outdated = match &companions {
+        Some(companions) => earlier.outdated_companions(destination, companions)?,
+        None => Vec::new(),
+    };
+    let mut notes = destination.check_rivals()?;
+    staged::sweep(&destination.directory);
+
+    let companions = companions.unwrap_or_default();
+    let hashes = companions.iter().map(|(name, bytes)| (name.clone(), companions::hash(bytes)));
+    let stamp = Stamp { companions: hashes.collect(), base };
+    let mut staged = Vec::new();
+    for (name, bytes) in &companions {
+        let path = destination.out.with_file_name(name);
+        staged.push(Staged::write(&destination.directory, path, |put| put(bytes))?);
+    }
+
     // Widest first aligns each tensor to its element.
     entries.sort_by_key(|entry| Reverse(entry.dtype.size_in_bytes()));
-    let shards =
-        rekindle_device::batches(&entries, max_shard_size.unwrap_or(u64::MAX), Entry::size);
-    let destination = Destination::new(out)?;
-    let paths = destination.shard_paths(shards.len())?;
-    let notes = destination.check_rivals()?;
-    let names: Vec<&str> = entries.iter().flat_map(Entry::stored_names).collect();
-    source.expect(&names);
-
-    let mut staged = Vec::new();
+    let shards = batches(&entries, max_shard_size.unwrap_or(u64::MAX), Entry::size);
+    let paths = destination.shard_paths(shards.len());
+    model.source.expect(&Vec::from_iter(entries.iter().flat_map(Entry::stored_names)));
+    let mut writer = ShardWriter::new(model, &stamp);
     for (shard, path) in shards.iter().zip(&paths) {
-        staged.push(Staged::write(path.clone(), |put| write_shard(source, shard, put))?);
-    }
-    for (name, bytes) in companions {
-        staged.push(Staged::write(out.with_file_name(name), |put| put(&bytes))?);
+        staged.push(Staged::write(&destination.directory, path.clone(), |put| {
+            writer.write(shard, put)
+        })?);
     }
     let size = entries.iter().map(Entry::size).sum();
     let is_sharded = shards.len() > 1;
-    let mut removed = Vec::new();
     if is_sharded {
         let index = index_json(&shards, &paths, size);
-        staged.push(Staged::write(destination.index_path(), |put| put(index.as_bytes()))?);
-        // A crash must not leave an index over a mixture of old shards and new ones.
-        removed = destination.remove_indexes()?;
+        let path = destination.index_path();
+        staged.push(Staged::write(&destination.directory, path, |put| put(index.as_bytes()))?);
     }
 
-    let mut files = Vec::new();
-    for file in staged {
-        files.push(file.publish()?);
-    }
-    if !is_sharded {
-        removed = destination.remove_indexes()?;
-    }
-    removed.extend(destination.remove_shards_but(&files)?);
+    // A crash must leave the old model, the new one, or none: never a mixture that loads. So only a
+    // single file is replaced in one step, and only if the files beside it stay as they are.
+    let has_new_companion =
+        companions.keys().any(|name| !destination.out.with_file_name(name).exists());
+    let is_one_step = !is_sharded && outdated.is_empty() && !has_new_companion;
+    let mut removed = [earlier.indexes, outdated, earlier.weights].concat();
+    removed.retain(|path| !(is_one_step && *path == destination.out));
+    let files = staged::replace(&removed, staged)?;
+
     removed.retain(|path| !files.contains(path));
+    notes.extend(writer.rounding_note());
     Ok(Exported { files, tensors: entries.len(), size, removed, notes })
-}
-
-/// Writes one safetensors file: its header, and then its tensors, read a batch at a time.
-fn write_shard(source: &dyn TensorSource, entries: &[Entry], put: Put) -> Result<()> {
-    let listed = entries.iter().map(|entry| (entry.name.as_str(), entry.dtype, entry.shape));
-    put(&header::encode(listed, &BTreeMap::from([("format", "pt".to_owned())]))?)?;
-    let mut scratch = Vec::new();
-    for batch in rekindle_device::batches(entries, BATCH_SIZE, Entry::size) {
-        let names: Vec<&str> = batch.iter().flat_map(Entry::stored_names).collect();
-        let tensors = source.load(&names).map_err(Error::Source)?;
-        let loaded = names.into_iter().zip(tensors).collect();
-        for entry in batch {
-            write_tensor(entry, &entry.values(&loaded)?, &mut scratch, put)?;
-        }
-    }
-    Ok(())
-}
-
-fn write_tensor(entry: &Entry, tensor: &Tensor, scratch: &mut Vec<u8>, put: Put) -> Result<()> {
-    let Entry { name, dtype, .. } = entry;
-    // A cast may overflow. Buffers are exempt, since a mask holds infinities on purpose.
-    let must_be_finite = *dtype != tensor.dtype() && entry.role != Role::Buffer;
-    let cast = rekindle_device::cast(tensor, *dtype)?;
-    rekindle_device::for_each_chunk(&cast, CHUNK_SIZE, scratch, |chunk| {
-        if must_be_finite && !all_finite(*dtype, chunk) {
-            let dtype = dtype.as_str();
-            let message =
-                format_args!("`{name}` is not finite as {dtype}; export it uncast, or as bf16");
-            return Err(Error::NonFinite(message.to_string()));
-        }
-        put(chunk)
-    })
 }
 
 /// The index by which transformers finds each tensor's shard.
@@ -155,7 +99,6 @@ fn index_json(shards: &[&[Entry]], paths: &[PathBuf], total_size: u64) -> String
             weight_map.insert(&entry.name, file_name.clone());
         }
     }
-    let index =
-        serde_json::json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
-    format!("{index:#}\n")
+    let metadata = json!({ "total_size": total_size, (Stamp::KEY): Stamp::default().to_text() });
+    format!("{:#}\n", json!({ "metadata": metadata, "weight_map": weight_map }))
 }
