@@ -7,13 +7,18 @@ pub mod file_name;
 mod header;
 mod index;
 pub mod peft;
+mod provenance;
 mod settings;
+mod stamp;
 pub mod text;
+mod transformers;
 
 pub use candle_core;
 
-pub use base::{Base, BaseTensor};
+pub use base::{Base, BaseRecord, BaseTensor};
 pub use error::{Error, Result};
 pub use export::{ExportOptions, Exported, TensorSource, TensorSpec, TrainedModel};
 pub use index::ShardIndex;
+pub use provenance::Provenance;
 pub use settings::{BaseSettings, LoraSettings, ModelSettings};
+pub use transformers::Task;

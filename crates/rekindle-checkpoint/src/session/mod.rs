@@ -23,7 +23,7 @@ pub use driver::{Driver, ReadFrom};
 pub use due::Triggers;
 pub use leader::{Leader, RunInfo};
 pub use outage::Tolerance;
-pub use peers::{Peers, Processes, Solo};
+pub use peers::{Processes, Solo};
 pub use ranks::Ranks;
 use rekindle_state::RestoreOptions;
 pub use resumed::Resumed;

@@ -1,175 +1,222 @@
-//! A base with a checkpoint's adapters and weights in it, as a whole folder for transformers.
+//! A base with all that was trained in it, as a whole folder for transformers.
 
 use std::{collections::BTreeMap, path::Path};
 
 use candle_core::DType;
-use rekindle_state::Role;
-use serde_json::Value as Json;
 
 use super::{
-    ExportOptions, Exported, Model, TrainedModel, cast_dtype,
-    writer::{self, Entry, Origin},
+    ExportOptions, Exported, TrainedModel,
+    destination::Destination,
+    entry::{Change, Entry},
+    served_config::ServedConfig,
+    ties::{Head, Tie},
+    tuning::Tuning,
+    writer::{self, Companions, Content},
 };
 use crate::{
-    Base, Error, Result,
+    Base, Error, Result, Task,
+    base::companions::{self, SERVING_FILES, TOKENIZER_FILES},
     file_name::{CONFIG, WEIGHTS},
-    peft::is_adapter,
-    text::read_if_present,
+    text,
+    transformers::{is_head, is_pooler},
 };
 
-/// What transformers reads beside the weights and the configuration.
-const COMPANIONS: [&str; 14] = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "spiece.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-];
+/// By key.
+type Entries<'a> = BTreeMap<String, Entry<'a>>;
 
 impl TrainedModel<'_> {
-    /// Writes the files.
+    /// Writes a whole model into `folder`, for `from_pretrained`: the base with the adapters merged
+    /// into it and the stored weights in place of its own, and its configuration and tokenizer.
     ///
     /// # Errors
     ///
-    /// If they would not be the trained model, or cannot be written.
+    /// If the model was trained on another base, if transformers would not compute what it does, if
+    /// files that no export has written are in the way, or if reading or writing fails.
     pub fn export_merged(
         &self,
         folder: impl AsRef<Path>,
         base: &Base,
         options: &ExportOptions,
     ) -> Result<Exported> {
-        let folder = folder.as_ref();
+        self.check(options)?;
         if options.trainable_only {
             return Err(Error::invalid("a merged model is whole; leave out `trainable_only`"));
         }
-        let source = base.folder();
-        if let (Ok(target), Ok(source)) = (folder.canonicalize(), source.join(".").canonicalize())
-            && target == source
-        {
-            return Err(Error::invalid(format_args!(
-                "{folder:?} is the base itself, which the checkpoints need; export into another folder"
-            )));
+        let destination = Destination::folder(folder.as_ref(), WEIGHTS)?;
+        let mut notes = Vec::from_iter(self.check_base(base)?);
+        if let Some(record) = self.provenance.base() {
+            record.check_complete(base)?;
         }
-        let model = Model::of(self, options)?;
-        let mut notes = Vec::from_iter(model.check_base(base)?);
-        let dtype = options.dtype.or(model.base_dtype()).unwrap_or(DType::F32);
-        let entries = merge(&model, base, dtype, &mut notes)?;
-        if dtype.size_in_bytes() < 4 && entries.iter().any(|entry| entry.adapter.is_some()) {
-            notes.push(format!(
-                "{} rounds away part of each adapter, which f32 would keep",
-                dtype.as_str()
-            ));
-        }
+        let tuning = Tuning::new(self, Some(base), options.task)?;
+        tuning.check_fits_class()?;
 
-        let mut companions = Vec::new();
-        match read_if_present(&source.join(CONFIG))? {
-            Some(config) => companions.push((CONFIG, with_dtype(config, dtype))),
-            None => notes.push(format!("the base has no {CONFIG}, which `from_pretrained` needs")),
-        }
-        for name in COMPANIONS {
-            match read_if_present(&source.join(name))? {
-                Some(bytes) => companions.push((name, bytes)),
-                None if folder.join(name).exists() => {
-                    notes.push(format!(
-                        "{:?} is not the base's, and loaders will take it",
-                        folder.join(name)
-                    ));
-                }
-                None => {}
+        let class = tuning.new_class()?;
+        let mut entries = replace_weights(&tuning, class.is_some(), base)?;
+        let is_untied = self.settle_tie(&tuning, &mut entries)?;
+        add_adapters(&tuning, &mut entries, base)?;
+        name_for_class(&tuning, class.is_some(), &mut entries);
+
+        let dtype = options.dtype.unwrap_or_else(|| self.lossless_dtype(&tuning, &mut notes));
+        let labels = labels_of(&tuning, &entries, options)?;
+        let config = ServedConfig { dtype, class, is_untied, labels };
+        let companions = read_companions(base, &config, &mut notes)?;
+
+        let entries = entries.into_values().map(|entry| entry.cast(Some(dtype))).collect();
+        let content = Content { entries, companions: Some(companions), base: None };
+        let mut exported = writer::write(self, content, &destination, options.max_shard_size)?;
+        exported.notes.append(&mut notes);
+        for name in TOKENIZER_FILES.into_iter().chain(SERVING_FILES) {
+            let path = folder.as_ref().join(name);
+            if path.exists() && !exported.files.contains(&path) {
+                exported
+                    .notes
+                    .push(format!("{path:?} is not the base's, and loaders will take it"));
             }
         }
-        let mut exported = writer::write(
-            self.source,
-            entries,
-            companions,
-            &folder.join(WEIGHTS),
-            options.max_shard_size,
-        )?;
-        exported.notes.append(&mut notes);
         Ok(exported)
+    }
+
+    /// Gives a tied model the head that it was trained with. Returns whether that ends the tie.
+    fn settle_tie<'a>(&self, tuning: &Tuning<'a>, entries: &mut Entries<'a>) -> Result<bool> {
+        let Some(tie) = Tie::find(tuning)? else { return Ok(false) };
+        if tie.still_holds(tuning, self)? {
+            // A copy that the base has must follow the embedding, or transformers would use it.
+            if tuning.base.contains_key(&tie.head_key) {
+                entries.insert(tie.head_key.clone(), tie.head_entry(tuning));
+            } else {
+                entries.remove(&tie.head_key);
+            }
+            return Ok(false);
+        }
+        // transformers has parted the two already if the base has a head of its own.
+        if !(tie.head == Head::OfBase && tie.base_has_own_head) {
+            tie.check_can_be_parted()?;
+        }
+        entries.insert(tie.head_key.clone(), tie.head_entry(tuning));
+        Ok(true)
+    }
+
+    /// The narrowest dtype that keeps all of the training.
+    fn lossless_dtype(&self, tuning: &Tuning, notes: &mut Vec<String>) -> DType {
+        let floats = |entries: &Entries| {
+            Vec::from_iter(entries.values().map(|entry| entry.dtype).filter(DType::is_float))
+        };
+        let of_base = floats(&tuning.base);
+        let all = [&of_base[..], &floats(&tuning.weights)].concat();
+        if all.contains(&DType::F64) {
+            return DType::F64;
+        }
+        if let Some(&first) = all.first()
+            && first.size_in_bytes() == 2
+            && all.iter().all(|dtype| *dtype == first)
+            && tuning.adapters.is_empty()
+        {
+            return first;
+        }
+        if let Some(narrow) = of_base.iter().find(|dtype| dtype.size_in_bytes() == 2) {
+            let narrow = narrow.as_str();
+            notes.push(format!(
+                "the model is written in f32, since {narrow} would round away part of what was \
+                 trained; `--dtype {narrow}` halves its size"
+            ));
+        }
+        DType::F32
     }
 }
 
-fn merge<'a>(
-    model: &Model<'a>,
-    base: &'a Base,
-    dtype: DType,
-    notes: &mut Vec<String>,
-) -> Result<Vec<Entry<'a>>> {
-    let mut entries = BTreeMap::new();
-    for (name, tensor) in base.tensors() {
-        let entry = Entry {
-            name: name.clone(),
-            dtype: cast_dtype(tensor.dtype(), Some(dtype)),
-            shape: tensor.shape(),
-            role: Role::Frozen,
-            origin: Origin::Base(tensor),
-            adapter: None,
-        };
-        entries.insert(name.clone(), entry);
+/// The base's tensors that the served class has, with the stored ones in their place.
+fn replace_weights<'a>(
+    tuning: &Tuning<'a>,
+    has_new_class: bool,
+    base: &Base,
+) -> Result<Entries<'a>> {
+    let mut entries = tuning.base.clone();
+    if has_new_class {
+        entries.retain(|key, _| tuning.is_in_served_head(key) || !(is_head(key) || is_pooler(key)));
     }
-
-    let mut added = Vec::new();
-    for stored in model.entries().into_iter().filter(|entry| !is_adapter(&entry.name)) {
-        let name = model.settings.name_in_base(&stored.name).to_owned();
-        match entries.get(&name) {
-            Some(own) if own.shape != stored.shape => {
-                return Err(misfit(&name, stored.shape, base));
+    let may_resize_head =
+        tuning.task.is_some_and(|task| task.has_new_head() || task == Task::Custom);
+    for (key, stored) in &tuning.weights {
+        let mut entry = stored.clone();
+        if let Some(own) = entries.get(key) {
+            if own.shape != stored.shape && !(may_resize_head && is_head(key)) {
+                return Err(misfit(&stored.name, &stored.shape, base));
             }
-            Some(_) => {}
-            None => added.push(name.clone()),
+            entry.name.clone_from(&own.name);
         }
-        entries.insert(
-            name.clone(),
-            Entry { name, dtype: cast_dtype(stored.dtype, Some(dtype)), ..stored },
-        );
+        entries.insert(key.clone(), entry);
     }
-    if !added.is_empty() {
-        notes.push(format!(
-            "the base lacks {added:?}, which its configuration may have no place for"
-        ));
-    }
+    Ok(entries)
+}
 
-    for (layer, adapter) in model.adapters()? {
-        let name = model.settings.name_in_base(&format!("{layer}.weight")).to_owned();
-        match entries.get_mut(&name) {
-            Some(entry) if entry.shape == adapter.shape => entry.adapter = Some(adapter),
-            _ => return Err(misfit(&name, &adapter.shape, base)),
+fn add_adapters<'a>(tuning: &Tuning<'a>, entries: &mut Entries<'a>, base: &Base) -> Result<()> {
+    for (key, (name, adapter)) in &tuning.adapters {
+        let shape = adapter.weight_shape();
+        match entries.get_mut(key) {
+            Some(entry) if entry.shape == shape => entry.change = Change::Merge(*adapter),
+            _ => return Err(misfit(name, &shape, base)),
         }
     }
-    Ok(entries.into_values().collect())
+    Ok(())
+}
+
+/// The base's names stay, unless a head now lies beside a body that was saved without one.
+fn name_for_class(tuning: &Tuning, has_new_class: bool, entries: &mut Entries) {
+    let has_new_head = entries.keys().any(|key| is_head(key) && !tuning.base.contains_key(key));
+    let is_renamed = has_new_class || (has_new_head && tuning.task == Some(Task::CausalLm));
+    if let Some(family) = tuning.family.filter(|_| is_renamed) {
+        for (key, entry) in entries {
+            entry.name = family.name_beside_head(key);
+        }
+    }
+}
+
+/// How many labels a classifier has, and the names that were given for them.
+fn labels_of<'o>(
+    tuning: &Tuning,
+    entries: &Entries,
+    options: &'o ExportOptions,
+) -> Result<Option<(usize, &'o [String])>> {
+    let names = options.labels.as_slice();
+    let classifies = |task: &Task| task.has_new_head() && *task != Task::QuestionAnswering;
+    let output = tuning.task.filter(classifies).and_then(|task| tuning.output_weight(task));
+    let count = output.and_then(|key| entries.get(&key)?.shape.first().copied());
+    if !names.is_empty() && count != Some(names.len()) {
+        return Err(Error::invalid(format_args!(
+            "{} labels were given, and the model has a classifier with {}; give one for each",
+            names.len(),
+            count.unwrap_or(0)
+        )));
+    }
+    Ok(count.map(|count| (count, names)))
+}
+
+fn read_companions(
+    base: &Base,
+    config: &ServedConfig,
+    notes: &mut Vec<String>,
+) -> Result<Companions> {
+    let mut found = Companions::new();
+    let config_path = base.folder().join(CONFIG);
+    if config_path.exists() {
+        found.insert(CONFIG.into(), config.apply_to(&config_path)?.into_bytes());
+    } else {
+        notes.push(format!("the base has no {CONFIG}, which `from_pretrained` needs"));
+    }
+    let mut names = companions::module_files(base.folder())?;
+    names.extend(TOKENIZER_FILES.into_iter().chain(SERVING_FILES).map(String::from));
+    for name in names {
+        if let Some(bytes) = text::read_if_present(&base.folder().join(&name))? {
+            found.insert(name, bytes);
+        }
+    }
+    Ok(found)
 }
 
 fn misfit(name: &str, shape: &[usize], base: &Base) -> Error {
     Error::invalid(format_args!(
-        "{} has no `{name}` of shape {shape:?} to merge into; give the base that the model was trained \
-         on, or export an adapter if that weight is tied or has been resized",
+        "{:?} has no {name:?} of shape {shape:?} to merge into; give the base that the model was \
+         trained on, or export an adapter if that weight has been resized",
         base.source()
     ))
-}
-
-/// transformers casts the weights to the dtype that the configuration names.
-fn with_dtype(config: Vec<u8>, dtype: DType) -> Vec<u8> {
-    let Ok(Json::Object(mut fields)) = serde_json::from_slice(&config) else { return config };
-    let name = match dtype {
-        DType::BF16 => "bfloat16",
-        DType::F16 => "float16",
-        DType::F64 => "float64",
-        _ => "float32",
-    };
-    for key in ["dtype", "torch_dtype"] {
-        if let Some(value) = fields.get_mut(key) {
-            *value = name.into();
-        }
-    }
-    format!("{:#}\n", Json::Object(fields)).into_bytes()
 }

@@ -6,7 +6,7 @@ use candle_core::DType;
 use rekindle_state::MODEL;
 use serde::Serialize;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Task};
 
 /// What an export writes.
 ///
@@ -23,6 +23,8 @@ pub struct ExportOptions {
     pub(super) dtype: Option<DType>,
     pub(super) max_shard_size: Option<u64>,
     pub(super) trainable_only: bool,
+    pub(super) task: Option<Task>,
+    pub(super) labels: Vec<String>,
 }
 
 impl ExportOptions {
@@ -57,6 +59,19 @@ impl ExportOptions {
         self
     }
 
+    /// Says what an adapter or a merged model is for. By default that is the base's own task, or
+    /// sequence classification if the model has the head that transformers has for that.
+    pub fn task(mut self, task: Task) -> Self {
+        self.task = Some(task);
+        self
+    }
+
+    /// Names a merged classifier's labels, in the order of its logits.
+    pub fn labels(mut self, labels: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.labels = labels.into_iter().map(Into::into).collect();
+        self
+    }
+
     /// The component whose tensors are exported.
     pub fn component_name(&self) -> &str {
         self.component.as_deref().unwrap_or(MODEL)
@@ -82,7 +97,7 @@ pub struct Exported {
     pub tensors: usize,
     /// The size of those tensors in bytes.
     pub size: u64,
-    /// The index and the shards of an earlier export under that name, which a loader might have taken.
+    /// The files of an earlier export under that name, which a loader might have taken.
     pub removed: Vec<PathBuf>,
     /// What a loader may make of the folder, if that is not what the export holds.
     pub notes: Vec<String>,

@@ -5,7 +5,8 @@ use std::{cell::OnceCell, collections::BTreeMap, error::Error as StdError, path:
 use candle_core::{Device, Tensor};
 use rekindle_state::MODEL;
 use rekindle_weights::{
-    Base, ExportOptions, Exported, ModelSettings, TensorSource, TensorSpec, TrainedModel,
+    Base, BaseRecord, ExportOptions, Exported, ModelSettings, Provenance, TensorSource, TensorSpec,
+    TrainedModel,
 };
 
 use crate::{
@@ -15,11 +16,17 @@ use crate::{
 };
 
 impl Checkpoint {
+    /// The pretrained model that a component, such as [`MODEL`], was built from, if there is one.
+    /// The record can [open](BaseRecord::open) it, and names the hub's commit to resume on.
+    pub fn base_record(&self, component: &str) -> Option<BaseRecord> {
+        self.provenance(component).base().cloned()
+    }
+
     /// Writes the model's tensors under their own names to the safetensors file `out`. Tied names
     /// get a copy each. Memory is bounded by the largest tensor.
     ///
-    /// No file is replaced until all have been written and synced. Then the index and the shards of
-    /// an earlier export under that name are removed.
+    /// No file is replaced until all have been written and synced. Only the files of an earlier
+    /// export are ever replaced or removed.
     ///
     /// ```
     /// use rekindle_checkpoint::candle_core::{DType, Device};
@@ -43,9 +50,9 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the dtype is not one of the four, `out` is a
-    ///   directory, or a loader would take other weights that lie there, such as `out` in place of
-    ///   new shards.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the file would not be a whole model and
+    ///   [`trainable_only`](ExportOptions::trainable_only) is not given, if `out` is a directory or
+    ///   is named like another format, or if the folder has other files in the export's way.
     /// - [`NotFound`](crate::ErrorKind::NotFound) if there is no such component, or it has no tensors.
     /// - [`NonFinite`](crate::ErrorKind::NonFinite) if a weight is not finite after its cast.
     /// - [`System`](crate::ErrorKind::System) if a file cannot be written.
@@ -54,8 +61,9 @@ impl Checkpoint {
         self.with_model(options, |model| model.export(out, options))
     }
 
-    /// Writes the adapters into `folder`, for `PeftModel.from_pretrained`. Other layers that have
-    /// trained go with them, as `modules_to_save`. If `base` is given, it is checked.
+    /// Writes the adapters into `folder`, for PEFT. Other layers that have trained go with them.
+    ///
+    /// If `base` is given, it is checked. Otherwise it is opened where it was, and only if needed.
     ///
     /// ```
     /// # use rekindle_checkpoint::{Checkpoint, ExportOptions, Result};
@@ -67,10 +75,11 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// - [`NotFound`](crate::ErrorKind::NotFound) if the model has no adapters of `Lora`'s.
+    /// - [`NotFound`](crate::ErrorKind::NotFound) if the model has no adapters, or if the base is
+    ///   needed and has moved.
     /// - [`Mismatch`](crate::ErrorKind::Mismatch) if it was trained on another base.
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `options` ask for shards, which PEFT does not
-    ///   read, if `folder` holds a whole model, or if the model has other names than its base.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if PEFT would not compute what the trained
+    ///   model does, if `options` ask for shards, or if `folder` holds a whole model.
     /// - Otherwise as [`export`](Self::export).
     pub fn export_adapter(
         &self,
@@ -84,7 +93,7 @@ impl Checkpoint {
     /// Writes a whole model into `folder`, for `from_pretrained`: the base with the adapters merged
     /// into it and the stored weights in place of its own, and its configuration and tokenizer.
     ///
-    /// Unless `options` name a dtype, it is the one that the run held the base in, or else `f32`.
+    /// Unless `options` name a dtype, it is one that keeps all of the training: `f32` for adapters.
     ///
     /// ```
     /// # use rekindle_checkpoint::{Checkpoint, ExportOptions, Result};
@@ -98,7 +107,8 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// - [`Mismatch`](crate::ErrorKind::Mismatch) if the model was trained on another base.
+    /// - [`Mismatch`](crate::ErrorKind::Mismatch) if the model was trained on other weights, or with
+    ///   another configuration or tokenizer.
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `folder` is the base's own or holds an adapter,
     ///   or if an adapter or a weight does not fit the base.
     /// - Otherwise as [`export`](Self::export).
@@ -124,12 +134,25 @@ impl Checkpoint {
         }
         self.stored.check_files(specs.keys().map(|name| (component, name.as_str())))?;
 
-        // A user's own component may have any settings, or none.
-        let own = self.settings::<ModelSettings>(component).ok();
-        let own = own.filter(|own| own.base.is_some() || own.lora.is_some());
-        let settings = own.or_else(|| self.settings(MODEL).ok()).unwrap_or_default();
         let source = StoredTensors { stored: &self.stored, component, meter: OnceCell::new() };
-        Ok(export(&TrainedModel::new(specs, settings, &source))?)
+        let model = TrainedModel::new(specs, self.provenance(component), &source);
+        Ok(export(&model)?)
+    }
+
+    /// A component with no base or adapters of its own, such as a moving average, has the model's.
+    fn provenance(&self, component: &str) -> Provenance {
+        let manifest = &self.stored.manifest;
+        // A user's own component may have any settings, or none.
+        let settings_of = |name| self.settings::<ModelSettings>(name).unwrap_or_default();
+        let inputs_of = |name| Some(manifest.components.get(name)?.inputs.clone());
+        let own = settings_of(component);
+        let has_inputs = inputs_of(component).is_some_and(|inputs| !inputs.is_empty());
+        let has_own = own.base.is_some() || own.lora.is_some() || has_inputs;
+        let described = if has_own { component } else { MODEL };
+
+        let inputs = inputs_of(described).unwrap_or_default();
+        let extras = manifest.origin.as_ref().map(|origin| origin.extras.clone());
+        Provenance::new(settings_of(described), &inputs, &extras.unwrap_or_default())
     }
 }
 
