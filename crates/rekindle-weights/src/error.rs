@@ -37,6 +37,10 @@ pub enum Error {
     #[error("{0}")]
     NonFinite(String),
 
+    /// The hub could not be reached, has refused, or has sent something other than the file.
+    #[error("{0}")]
+    Hub(String),
+
     /// The operating system could not read or write a file.
     #[error("cannot {action} {path:?}: {source}")]
     #[non_exhaustive]

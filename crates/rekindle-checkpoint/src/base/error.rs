@@ -240,6 +240,7 @@ impl From<rekindle_weights::Error> for Error {
             Weights::Mismatch(_) => Self::new(ErrorKind::Mismatch, message),
             Weights::NotFound(_) => Self::new(ErrorKind::NotFound, message),
             Weights::NonFinite(_) => Self::new(ErrorKind::NonFinite, message),
+            Weights::Hub(_) => Self::new(ErrorKind::Unavailable, message),
             Weights::Io { source, .. } => Self::new(ErrorKind::System, message).caused_by(source),
             Weights::Source(source) => match source.downcast::<Self>() {
                 Ok(own) => *own,

@@ -116,6 +116,12 @@ impl Base {
         &self.tensors
     }
 
+    /// Whether it has a language model's head that differs from its embedding. transformers then uses
+    /// that head, even if the configuration says that the two are tied.
+    pub fn has_own_head(&self) -> bool {
+        self.architecture.as_ref().is_some_and(|architecture| architecture.has_own_head)
+    }
+
     /// The folder that its files are in.
     pub fn folder(&self) -> &Path {
         &self.folder
