@@ -2,19 +2,20 @@
 
 use std::{fmt::Write, path::PathBuf, process::ExitCode};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{
     ArgGroup, Args,
     builder::{PossibleValuesParser, TypedValueParser},
 };
 use rekindle::{
     candle_core::DType,
-    checkpoint::{Checkpoint, ExportOptions, Exported},
-    weights::Base,
+    checkpoint::{self, Checkpoint, ExportOptions, Exported},
+    weights::{Base, Task},
 };
 use serde_json::json;
 
 use crate::{
+    base,
     location::{Access, CHECKPOINT, Location, follow_head},
     output::Output,
     text::{self, count},
@@ -32,18 +33,24 @@ pub struct Export {
     #[arg(long, conflicts_with = "max_shard_size")]
     adapter: bool,
     /// Write the base with all that was trained in it, as a whole folder for transformers
-    #[arg(long, requires = "base")]
+    #[arg(long)]
     merge: bool,
-    /// The folder of the model that was fine-tuned; its hash is checked
-    #[arg(long, value_name = "DIR", requires = "folder")]
+    /// The model that was fine-tuned, if it has moved: a folder, or a name on the Hugging Face hub
+    #[arg(long, value_name = "NAME_OR_DIR", requires = "folder")]
     base: Option<PathBuf>,
+    /// What the model is for [default: what its layers and its base show]
+    #[arg(long, requires = "folder", value_parser = PossibleValuesParser::new(Task::ALL.iter().map(|task| task.name())).try_map(|name| name.parse::<Task>()))]
+    task: Option<Task>,
+    /// The names of a merged classifier's labels, such as `negative,positive`
+    #[arg(long, value_name = "NAMES", requires = "merge", value_delimiter = ',')]
+    labels: Vec<String>,
     /// Leave out frozen weights and buffers
     #[arg(long, conflicts_with = "folder")]
     trainable_only: bool,
     /// The component whose tensors to write
     #[arg(long, value_name = "NAME", default_value = rekindle::state::MODEL)]
     component: String,
-    /// Cast floating-point tensors
+    /// Cast floating-point tensors [default: a dtype that loses nothing]
     #[arg(long, value_parser = PossibleValuesParser::new(["f16", "bf16", "f32", "f64"]).try_map(|name| name.parse::<DType>()))]
     dtype: Option<DType>,
     /// Past this size, such as 5GB, write shards and an index
@@ -55,15 +62,26 @@ pub struct Export {
 
 impl Export {
     pub fn run(self, output: Output) -> Result<ExitCode> {
-        let base = self.base.as_ref().map(Base::open).transpose()?;
         let (checkpoint, exported) = follow_head(|| {
             let checkpoint = self.access.checkpoint(&self.store)?;
+            let base = self.open_base(&checkpoint)?;
             let exported = self.write(&checkpoint, base.as_ref())?;
             Ok((checkpoint, exported))
         })?;
         let mut value = serde_json::to_value(&exported)?;
         value["checkpoint"] = json!(checkpoint.info());
         output.done(&value, describe(&checkpoint, &exported)?)
+    }
+
+    fn open_base(&self, checkpoint: &Checkpoint) -> Result<Option<Base>> {
+        let record = checkpoint.base_record(&self.component);
+        let base = match (&self.base, record) {
+            (Some(given), record) => base::open_given(given, record.as_ref()),
+            (None, _) if !self.merge => return Ok(None),
+            (None, Some(record)) => base::open_recorded(&record),
+            (None, None) => bail!("the checkpoint records no base to merge into; give `--base`"),
+        };
+        Ok(Some(base.map_err(checkpoint::Error::from)?))
     }
 
     fn write(&self, checkpoint: &Checkpoint, base: Option<&Base>) -> Result<Exported> {
@@ -77,7 +95,10 @@ impl Export {
     }
 
     fn options(&self) -> ExportOptions {
-        let mut options = ExportOptions::new().component(&self.component);
+        let mut options = ExportOptions::new().component(&self.component).labels(&self.labels);
+        if let Some(task) = self.task {
+            options = options.task(task);
+        }
         if let Some(dtype) = self.dtype {
             options = options.dtype(dtype);
         }
@@ -95,16 +116,16 @@ fn describe(checkpoint: &Checkpoint, exported: &Exported) -> Result<String> {
     let (tensors, step) = (count(exported.tensors, "tensor"), checkpoint.info().step);
     let mut text = format!("Wrote {tensors} ({}) of step {step} to", text::size(exported.size));
     for file in &exported.files {
-        write!(text, "\n  {}", file.display())?;
+        write!(text, "\n  {}", text::printable(&file.to_string_lossy()))?;
     }
     if !exported.removed.is_empty() {
         text += "\nRemoved an earlier export's";
     }
     for file in &exported.removed {
-        write!(text, "\n  {}", file.display())?;
+        write!(text, "\n  {}", text::printable(&file.to_string_lossy()))?;
     }
     for note in &exported.notes {
-        write!(text, "\nNote: {note}.")?;
+        write!(text, "\nNote: {}.", text::printable(note))?;
     }
     if checkpoint.info().abandoned {
         text += "\nThat checkpoint was abandoned by a rollback: the head does not descend from it.";

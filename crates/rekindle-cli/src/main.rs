@@ -1,5 +1,6 @@
 //! The `rekindle` command. It only reads arguments and prints; the libraries do the work.
 
+mod base;
 mod copy;
 mod export;
 mod import;
@@ -50,7 +51,7 @@ enum Command {
     Verify(read::Verify),
     /// Say what differs between two checkpoints
     Diff(read::Diff),
-    /// Write a model's weights as safetensors
+    /// Write a model as safetensors: its weights, an adapter for PEFT, or a merged folder
     Export(export::Export),
     /// Bring in a PyTorch, Hugging Face or syvain checkpoint, or fork one of ours
     Import(import::Import),

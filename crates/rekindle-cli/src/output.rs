@@ -12,6 +12,8 @@ use rekindle::checkpoint::{self, ErrorKind};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::text::printable;
+
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
@@ -41,7 +43,9 @@ impl Output {
 
     pub fn fail(self, error: &anyhow::Error) -> ExitCode {
         let message = describe(error);
-        note(format_args!("error: {message}"));
+        // It may quote stored text, and a terminal would obey the control characters in that.
+        let lines = Vec::from_iter(message.lines().map(printable));
+        note(format_args!("error: {}", lines.join("\n")));
         let kind = error.downcast_ref().map(checkpoint::Error::kind);
         if self.json {
             let _ = self.show(&json!({ "ok": false, "error": message, "kind": kind }), "");

@@ -1,0 +1,49 @@
+//! Finds the pretrained model that a checkpoint was trained on.
+
+use std::path::Path;
+
+use rekindle::weights::{Base, BaseRecord, Error, Result};
+
+/// A name on the hub means the commit that was trained on, if it is the recorded name.
+pub fn open_given(given: &Path, record: Option<&BaseRecord>) -> Result<Base> {
+    if given.exists() {
+        return Base::open(given);
+    }
+    let record = record.filter(|record| Path::new(record.source()) == given);
+    download(given, record.and_then(BaseRecord::revision))
+}
+
+/// Only a base with a recorded commit is downloaded. Any other source may be a path that has moved.
+pub fn open_recorded(record: &BaseRecord) -> Result<Base> {
+    match record.open() {
+        Err(Error::NotFound(_)) if record.revision().is_some() => {
+            download(Path::new(record.source()), record.revision())
+        }
+        opened => opened,
+    }
+}
+
+#[cfg(feature = "hub")]
+fn download(name: &Path, revision: Option<&str>) -> Result<Base> {
+    use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+    use rekindle::weights::Hub;
+
+    let style =
+        ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes}");
+    let bar = ProgressBar::no_length()
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_finish(ProgressFinish::AndClear);
+    let hub = Hub::from_env().on_progress(move |download| {
+        bar.set_message(crate::text::printable(download.file));
+        bar.set_length(download.total.unwrap_or(download.done));
+        bar.set_position(download.done);
+    });
+    hub.locate(name, revision)?.open()
+}
+
+#[cfg(not(feature = "hub"))]
+fn download(name: &Path, _: Option<&str>) -> Result<Base> {
+    Err(Error::NotFound(format!(
+        "{name:?} is not a folder, and this build cannot download; install it with the feature `hub`"
+    )))
+}
