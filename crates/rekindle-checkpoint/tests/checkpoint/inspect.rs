@@ -111,9 +111,8 @@ fn an_export_loads_in_candle_whole_cast_or_in_shards() -> Result<()> {
     fails(folder, ErrorKind::InvalidInput, "give a file");
 
     let in_shards = ExportOptions::new().max_shard_size(20);
-    fails(checkpoint.export(&out, &in_shards), ErrorKind::InvalidInput, "remove it");
-    fs::remove_file(&out)?;
     let exported = checkpoint.export(&out, &in_shards)?;
+    assert_eq!(exported.removed, [out]);
     assert_eq!(exported.files, Vec::from_iter(files(&directory).into_keys()));
     let index: serde_json::Value = serde_json::from_slice(&fs::read(&exported.files[2])?)?;
     assert!(exported.files[2].ends_with("model.safetensors.index.json"));
@@ -130,7 +129,8 @@ fn an_export_loads_in_candle_whole_cast_or_in_shards() -> Result<()> {
 fn a_failed_export_leaves_the_old_file() -> Result<()> {
     let directory = tempdir()?;
     let out = directory.path().join("model.safetensors");
-    fs::write(&out, "old")?;
+    saved(&mut Model::at(1)).export(&out, &ExportOptions::new())?;
+    let old = fs::read(&out)?;
     let checkpoint = saved(&mut Model::at(100_000));
     let export = |options| checkpoint.export(&out, &options);
     fails(export(ExportOptions::new().dtype(DType::F16)), ErrorKind::NonFinite, "`weight`");
@@ -141,7 +141,7 @@ fn a_failed_export_leaves_the_old_file() -> Result<()> {
         ErrorKind::InvalidInput,
         "give a file",
     );
-    assert_eq!(files(&directory), [(out, b"old".into())].into());
+    assert_eq!(files(&directory), [(out, old)].into());
     Ok(())
 }
 

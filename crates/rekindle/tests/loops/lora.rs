@@ -1,13 +1,17 @@
 //! Adapters on a base that is not stored: resumed, refused and exported.
 
-use std::{collections::HashMap, fs, path::Path};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs,
+    path::Path,
+};
 
 use candle_core::safetensors;
 use candle_nn::VarBuilder;
 use rekindle::{
     checkpoint::{Checkpoint, ErrorKind, ExportOptions},
     nn::{self, Lora},
-    weights::ModelSettings,
+    weights::{ModelSettings, Task, peft},
 };
 use serde_json::{Value as Json, json};
 use tempfile::{TempDir, tempdir};
@@ -107,6 +111,13 @@ fn names_in(file: impl AsRef<Path>) -> Vec<String> {
     let mut names = Vec::from_iter(safetensors::load(file, CPU).unwrap().into_keys());
     names.sort();
     names
+}
+
+fn contents(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
+    entries
+        .map(|entry| (entry.file_name().display().to_string(), fs::read(entry.path()).unwrap()))
+        .collect()
 }
 
 fn read_json(path: impl AsRef<Path>) -> Json {
@@ -227,14 +238,17 @@ fn an_adapter_folder_has_the_names_and_settings_of_peft_and_comes_back_in() -> R
 }
 
 #[test]
-fn a_plain_export_says_that_its_adapters_would_be_ignored() -> Result<()> {
+fn a_plain_export_with_adapters_does_not_pass_for_the_model() -> Result<()> {
     let params = Params::seeded(1, CPU);
     params.freeze(|name| !Lora::is_adapter(name));
     Lora::new(2, ["head"]).apply(|| Network::new(&params.builder()))?;
     let store = saved(&mut Components::new().with("model", params))?;
 
     let folder = tempdir()?;
-    let out = folder.path().join("model.safetensors");
+    let refused =
+        head(&store).export(folder.path().join("model.safetensors"), &ExportOptions::new());
+    assert!(refused.unwrap_err().to_string().contains("only part of"));
+    let out = folder.path().join("tensors.safetensors");
     let exported = head(&store).export(&out, &ExportOptions::new())?;
     assert!(exported.notes[0].contains("transformers would ignore the adapters"));
     assert_eq!(names_in(&out).len(), LAYERS.len() + 2);
@@ -245,7 +259,7 @@ fn a_plain_export_says_that_its_adapters_would_be_ignored() -> Result<()> {
 }
 
 #[test]
-fn a_model_with_other_names_than_its_base_merges_under_those_of_the_base() -> Result<()> {
+fn a_model_with_other_names_than_its_base_is_exported_under_those_of_the_base() -> Result<()> {
     let folder = base_folder(1)?;
     let base = Base::open(&folder)?;
     let params = Params::seeded(1, CPU)
@@ -268,7 +282,250 @@ fn a_model_with_other_names_than_its_base_merges_under_those_of_the_base() -> Re
     let distance = (served.output()? - network.output()?)?.abs()?.max_all()?.to_scalar::<f32>()?;
     assert!(distance < 1e-5, "{distance}");
 
-    let refused = checkpoint.export_adapter(tempdir()?, None, &ExportOptions::new()).unwrap_err();
-    assert!(refused.to_string().contains("export the model merged"), "{refused}");
+    let out = tempdir()?;
+    checkpoint.export_adapter(&out, None, &ExportOptions::new())?;
+    let names = names_in(out.path().join("adapter_model.safetensors"));
+    assert_eq!(names[0], "base_model.model.block.q_proj.lora_A.weight");
+    assert_eq!(names[2], "base_model.model.head.weight");
+    Ok(())
+}
+
+#[test]
+fn an_export_never_replaces_or_removes_what_it_has_not_written() -> Result<()> {
+    let base = sharded_folder(1)?;
+    let (store, _) = USUAL.train(&base)?;
+    let checkpoint = head(&store);
+    let merge = |out: &Path| {
+        checkpoint.export_merged(out, &Base::open(&base).unwrap(), &ExportOptions::new())
+    };
+    let before = contents(base.path());
+    let out = base.path().join("model.safetensors");
+    assert!(checkpoint.export(&out, &ExportOptions::new()).is_err());
+    assert!(checkpoint.export(&out, &ExportOptions::new().trainable_only()).is_err());
+    assert!(checkpoint.export_adapter(&base, None, &ExportOptions::new()).is_err());
+    assert!(merge(base.path()).is_err());
+    assert_eq!(contents(base.path()), before);
+
+    for name in
+        ["model.safetensors", "model-00001-of-00002.safetensors", "model.safetensors.index.json"]
+    {
+        let out = tempdir()?;
+        fs::copy(base.path().join("head.weight.safetensors"), out.path().join(name))?;
+        let before = contents(out.path());
+        let message = merge(out.path()).unwrap_err().to_string();
+        assert!(message.contains(name) && message.contains("is in the way"), "{message}");
+        assert_eq!(contents(out.path()), before);
+    }
+    Ok(())
+}
+
+#[test]
+fn an_export_replaces_an_earlier_one_unless_that_was_edited_or_is_the_base() -> Result<()> {
+    let (base, out) = (base_folder(1)?, tempdir()?);
+    let merge = |store: &Store, base: &Path, dtype| {
+        head(store).export_merged(
+            &out,
+            &Base::open(base).unwrap(),
+            &ExportOptions::new().dtype(dtype),
+        )
+    };
+    let (store, _) = USUAL.train(&base)?;
+    merge(&store, base.path(), DType::BF16)?;
+    fs::write(out.path().join(".rekindle-export-killed"), "half a file")?;
+    merge(&store, base.path(), DType::F32)?;
+    assert_eq!(
+        Vec::from_iter(contents(out.path()).into_keys()),
+        ["config.json", "model.safetensors", "tokenizer.json"]
+    );
+    assert_eq!(read_json(out.path().join("config.json"))["torch_dtype"], "float32");
+
+    let (second_run, _) = USUAL.train(&out)?;
+    let message = merge(&second_run, out.path(), DType::F32).unwrap_err().to_string();
+    assert!(message.contains("is the base itself"), "{message}");
+
+    // The files that only the earlier base had must not stay beside the new weights.
+    let bare = sharded_folder(1)?;
+    merge(&USUAL.train(&bare)?.0, bare.path(), DType::F32)?;
+    assert_eq!(Vec::from_iter(contents(out.path()).into_keys()), ["model.safetensors"]);
+
+    merge(&store, base.path(), DType::F32)?;
+    fs::write(out.path().join("config.json"), r#"{"edited": true}"#)?;
+    assert!(
+        merge(&store, base.path(), DType::F32).unwrap_err().to_string().contains("config.json")
+    );
+    assert_eq!(read_json(out.path().join("config.json"))["edited"], true);
+    Ok(())
+}
+
+#[test]
+fn a_name_that_promises_something_else_is_refused() -> Result<()> {
+    let (base, out) = (base_folder(1)?, tempdir()?);
+    let checkpoint = head(&USUAL.train(&base)?.0);
+    let part = ExportOptions::new().trainable_only();
+    for name in ["model.gguf", "MODEL.GGUF", "weights.pt", "model.safetensors"] {
+        let path = out.path().join(name);
+        assert!(checkpoint.export(&path, &part).is_err(), "{name}");
+        assert!(checkpoint.export_adapter(&path, None, &ExportOptions::new()).is_err(), "{name}");
+        assert!(
+            checkpoint.export_merged(&path, &Base::open(&base)?, &ExportOptions::new()).is_err()
+        );
+    }
+    assert!(contents(out.path()).is_empty());
+    Ok(())
+}
+
+#[test]
+fn the_default_merge_of_a_bf16_run_keeps_a_small_change_and_says_so() -> Result<()> {
+    let (base, out) = (base_folder(1)?, tempdir()?);
+    let (store, _) = Recipe { dtype: DType::BF16, alpha: 0.01, ..USUAL }.train(&base)?;
+    let stored = head(&store).tensors("model", CPU)?;
+    let trained = (stored["block.q_proj.lora_B.weight"]
+        .matmul(&stored["block.q_proj.lora_A.weight"])?
+        * 0.005)?;
+    let norm =
+        |tensor: &Tensor| values(tensor).iter().map(|value| value * value).sum::<f32>().sqrt();
+    let lost_share = |options| -> Result<(f32, String)> {
+        let exported = head(&store).export_merged(&out, &Base::open(&base)?, &options)?;
+        let merged = safetensors::load(out.path().join("model.safetensors"), CPU)?;
+        let [merged, own] =
+            [merged, weights(1)?].map(|all| all["block.q_proj.weight"].to_dtype(DType::F32));
+        Ok((norm(&((merged? - own?)? - &trained)?) / norm(&trained), exported.notes.concat()))
+    };
+    let (lost, notes) = lost_share(ExportOptions::new())?;
+    assert!(lost < 1e-3 && notes.contains("written in f32"), "{lost}: {notes}");
+    let (lost, notes) = lost_share(ExportOptions::new().dtype(DType::BF16))?;
+    assert!(lost > 0.3 && notes.contains(&format!("{:.1}%", 100. * lost)), "{lost}: {notes}");
+    Ok(())
+}
+
+#[test]
+fn an_edited_configuration_or_tokenizer_is_another_base() -> Result<()> {
+    for (name, edited) in [("config.json", r#"{"rope_theta": 1}"#), ("tokenizer.json", "another")] {
+        let (base, out) = (base_folder(1)?, tempdir()?);
+        let (store, _) = USUAL.train(&base)?;
+        let merge =
+            || head(&store).export_merged(&out, &Base::open(&base).unwrap(), &ExportOptions::new());
+        let saved_again =
+            "\u{feff}{\r\n\"transformers_version\": \"5\", \"torch_dtype\":\"bfloat16\"}";
+        fs::write(base.path().join("config.json"), saved_again)?;
+        merge()?;
+
+        fs::write(base.path().join(name), edited)?;
+        let error = merge().unwrap_err();
+        assert!(error.kind() == ErrorKind::Mismatch && error.to_string().contains(name), "{error}");
+        let setting = format!("model.base.{name}");
+        assert_eq!(refusal(&store, &mut USUAL.build(&base)?.1), [&*setting]);
+        Checkpointer::new(&store, "test")
+            .allow_change(setting)
+            .resume(&mut USUAL.build(&base)?.1)?;
+
+        fs::remove_file(base.path().join(name))?;
+        assert_eq!(merge().unwrap_err().kind(), ErrorKind::Mismatch);
+        fs::write(base.path().join(name), b"caf\xe9")?;
+        let message = Base::open(&base).unwrap_err().to_string();
+        assert!(message.contains(name) && message.contains("not valid UTF-8"), "{message}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_adapter_of_ours_that_is_imported_trains_only_on_its_own_base() -> Result<()> {
+    let (base, other, out) = (base_folder(1)?, base_folder(2)?, tempdir()?);
+    head(&USUAL.train(&base)?.0).export_adapter(&out, None, &ExportOptions::new())?;
+    let store = Store::memory();
+    rekindle::torch::Source::open(out.path())?.import(&store, &Default::default())?;
+
+    let build = |base: &Path| -> Result<Params> {
+        let params = Params::seeded(1, CPU).with_base(Base::open(base)?);
+        params.freeze(|name| !Lora::is_adapter(name));
+        let builder = params.builder().pp(peft::PREFIX);
+        Lora::new(2, ["q_proj"]).alpha(6.).apply_to(builder, |builder| Network::new(&builder))?;
+        Ok(params)
+    };
+    assert_eq!(
+        refusal(&store, &mut build(other.path())?),
+        ["model.base.hash", "model.base.source"]
+    );
+    let merged =
+        head(&store).export_merged(tempdir()?, &Base::open(&other)?, &ExportOptions::new());
+    assert_eq!(merged.unwrap_err().kind(), ErrorKind::Mismatch);
+    Checkpointer::new(&store, "test").resume(&mut build(sharded_folder(1)?.path())?)?;
+    fs::write(base.path().join("tokenizer.json"), "another")?;
+    assert_eq!(refusal(&store, &mut build(base.path())?), ["model.base.tokenizer.json"]);
+    Ok(())
+}
+
+#[test]
+fn adapters_of_several_ranks_and_alphas_are_written_with_one_scale() -> Result<()> {
+    let (base, out) = (base_folder(1)?, tempdir()?);
+    let params = Params::seeded(1, CPU).with_base(Base::open(&base)?);
+    params.freeze(|name| !Lora::is_adapter(name));
+    let recipes = [(LAYERS[0], 2, 6.), (LAYERS[1], 4, 1.)];
+    for (layer, rank, alpha) in recipes {
+        let build = |builder: VarBuilder| nn::linear_no_bias(WIDTH, WIDTH, builder.pp(layer));
+        Lora::new(rank, [layer]).alpha(alpha).apply_to(params.builder(), build)?;
+    }
+    for (name, var) in params.trainable() {
+        var.set(&Rng::seeded(1).stream(&name).randn(var.shape(), DType::F32, CPU)?)?;
+    }
+    let checkpoint = head(&saved(&mut params.clone())?);
+    checkpoint.export_adapter(&out, None, &ExportOptions::new())?;
+
+    let config = read_json(out.path().join("adapter_config.json"));
+    assert_eq!((&config["r"], &config["lora_alpha"]), (&json!(4), &json!(12)));
+    assert_eq!((&config["rank_pattern"], &config["alpha_pattern"]), (&json!({}), &json!({})));
+    let stored = checkpoint.tensors("model", CPU)?;
+    let written = safetensors::load(out.path().join("adapter_model.safetensors"), CPU)?;
+    let update = |all: &HashMap<String, Tensor>, layer: &str, scale: f64| {
+        all[&format!("{layer}.lora_B.weight")].matmul(&all[&format!("{layer}.lora_A.weight")])?
+            * scale
+    };
+    for (layer, rank, alpha) in recipes {
+        let served = update(&written, &format!("{}.{layer}", peft::PREFIX), 3.)?;
+        let differences = values(&(served - update(&stored, layer, alpha / rank as f64)?)?);
+        assert!(differences.iter().all(|difference| difference.abs() < 1e-5), "{layer}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_head_that_the_served_class_would_not_run_is_refused() -> Result<()> {
+    let (base, out) = (tempdir()?, tempdir()?);
+    let square = Tensor::ones((4, 4), DType::F32, CPU)?;
+    let names = ["encoder.query.weight", "pooler.dense.weight"];
+    safetensors::save(
+        &names.map(|name| (name, square.clone())).into(),
+        base.path().join("model.safetensors"),
+    )?;
+    fs::write(
+        base.path().join("config.json"),
+        r#"{"model_type": "bert", "architectures": ["BertModel"]}"#,
+    )?;
+    let merge = |layers: &[&str], options: ExportOptions| -> Result<_> {
+        let mut params = Params::seeded(1, CPU).with_base(Base::open(&base)?);
+        for layer in layers {
+            nn::linear_no_bias(4, 4, params.builder().pp(layer))?;
+        }
+        Ok(head(&saved(&mut params)?).export_merged(&out, &Base::open(&base)?, &options)?)
+    };
+    let refusal = |layers, options| merge(layers, options).unwrap_err().to_string();
+    assert!(
+        refusal(&["encoder.query", "classifier"], ExportOptions::new()).contains("pooler.dense")
+    );
+    assert!(refusal(&["encoder.query", "my_head"], ExportOptions::new()).contains("my_head"));
+    let whole = ["encoder.query", "pooler.dense", "classifier"];
+    assert!(refusal(&whole, ExportOptions::new().labels(["yes", "no"])).contains("2 labels"));
+
+    merge(&["encoder.query", "my_head"], ExportOptions::new().task(Task::Custom))?;
+    assert!(names_in(out.path().join("model.safetensors")).contains(&"my_head.weight".into()));
+    merge(&["encoder.query", "classifier"], ExportOptions::new().task(Task::TokenClassification))?;
+    assert_eq!(
+        names_in(out.path().join("model.safetensors")),
+        ["bert.encoder.query.weight", "classifier.weight"]
+    );
+    assert_eq!(
+        read_json(out.path().join("config.json"))["architectures"],
+        json!(["BertForTokenClassification"])
+    );
     Ok(())
 }
