@@ -12,8 +12,8 @@ use anyhow::Result;
 pub fn run(program: impl FnOnce() -> Result<ExitCode>) -> ExitCode {
     env_logger::init_from_env(env_logger::Env::new().default_filter_or("rekindle=warn"));
     program().unwrap_or_else(|error| {
-        // A checkpoint's error quotes its own cause already.
-        if error.is::<rekindle::checkpoint::Error>() {
+        // These errors quote their own cause already.
+        if error.is::<rekindle::checkpoint::Error>() || error.is::<rekindle::weights::Error>() {
             note(format_args!("error: {error}"));
         } else {
             note(format_args!("error: {error:#}"));

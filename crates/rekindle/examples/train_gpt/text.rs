@@ -1,8 +1,8 @@
 //! The training data: every window of a text is one sample.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use twox_hash::XxHash3_128;
 
@@ -17,13 +17,10 @@ pub struct Text {
 impl Text {
     /// Reads `path`, or without one takes the built-in text.
     pub fn load(path: Option<&Path>, window: usize) -> Result<Self> {
-        let read =
-            |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
-        let file = path.map_or_else(|| Ok(BUILT_IN.into()), read)?;
-        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&file);
-        if is_malformed {
-            crate::note("The text is not all UTF-8; the bytes that are not were replaced.");
-        }
+        let text = match path {
+            Some(path) => rekindle::weights::text::read(path)?,
+            None => BUILT_IN.to_owned(),
+        };
         // A copy saved on Windows is the same text, and resumes the same run.
         let bytes = text.replace("\r\n", "\n").into_bytes();
         ensure!(

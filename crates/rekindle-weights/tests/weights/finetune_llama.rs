@@ -1,10 +1,10 @@
 //! The example on a tiny Llama, with files as people write them. `cargo xtask finetune` checks its
 //! numbers against PEFT's.
 
-#[path = "../examples/finetune_llama/config.rs"]
+#[path = "../../examples/finetune_llama/config.rs"]
 mod config;
 #[expect(dead_code, reason = "it is built here only for its weights")]
-#[path = "../examples/finetune_llama/model.rs"]
+#[path = "../../examples/finetune_llama/model.rs"]
 mod model;
 
 use std::{
@@ -186,6 +186,13 @@ fn a_bad_line_is_an_error_with_its_number() {
 }
 
 #[test]
+fn text_that_is_not_unicode_is_refused_by_its_name() {
+    let folder = Folder::new();
+    folder.write("latin.txt", b"one two caf\xe9 three");
+    folder.assert_fails("--text latin.txt", "latin.txt\" is not valid UTF-8");
+}
+
+#[test]
 fn a_setting_that_is_not_implemented_is_an_error() {
     let folder = Folder::new();
     for (key, value) in [
@@ -208,6 +215,10 @@ fn a_resume_on_other_weights_or_other_data_is_refused() {
     folder.done("--text pairs.jsonl --steps 2");
     folder.write("other.jsonl", PAIRS.replace("five", "one"));
     folder.assert_fails("--text other.jsonl --steps 4", "config.text");
+    let mut config = llama_config();
+    config["bos_token_id"] = json!(3);
+    folder.write("model/config.json", config.to_string());
+    folder.assert_fails("--text pairs.jsonl --steps 4", "model.base.config.json");
     folder.write_weights(2);
     folder.assert_fails("--text pairs.jsonl --steps 4", "model.base.hash");
 }

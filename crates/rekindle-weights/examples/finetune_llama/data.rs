@@ -49,7 +49,7 @@ impl Data {
         max_tokens: usize,
     ) -> Result<Self> {
         let text = match path {
-            Some(path) => common::decode(&common::read(path)?),
+            Some(path) => common::read_text(path)?,
             None => BUILT_IN.to_owned(),
         };
         let is_chat = is_json_lines(path, &text);
@@ -58,7 +58,7 @@ impl Data {
             pairs(&text, &Chat::new(folder, tokenizer)?, max_tokens)
                 .with_context(|| format!("in {name}"))?
         } else {
-            windows(&common::encode(tokenizer, &text)?, WINDOW.min(max_tokens))
+            windows(&common::encode(tokenizer, &text, false)?, WINDOW.min(max_tokens))
         };
         ensure!(
             samples.len() >= 2,
@@ -116,23 +116,11 @@ fn is_json_lines(path: Option<&Path>, text: &str) -> bool {
 }
 
 fn pairs(text: &str, chat: &Chat, max_tokens: usize) -> Result<Vec<Sample>> {
-    let mut samples = Vec::new();
-    for (number, line) in (1..).zip(text.lines()) {
-        if !line.trim().is_empty() {
-            samples.push(pair(line, chat, max_tokens).with_context(|| format!("line {number}"))?);
-        }
-    }
-    Ok(samples)
+    let form = r#"{"prompt": "…", "completion": "…"}"#;
+    common::parse_lines(text, form, |row| pair(row, chat, max_tokens))
 }
 
-fn pair(line: &str, chat: &Chat, max_tokens: usize) -> Result<Sample> {
-    let Pair { prompt, completion } = serde_json::from_str(line).map_err(|error| {
-        // serde_json is given one line, so its own line number would mislead.
-        let problem = error.to_string().replace("at line 1 column", "at column");
-        anyhow::anyhow!(
-            r#"expected {{"prompt": "…", "completion": "…"}} on one line, but: {problem}"#
-        )
-    })?;
+fn pair(Pair { prompt, completion }: Pair, chat: &Chat, max_tokens: usize) -> Result<Sample> {
     ensure!(!completion.trim().is_empty(), "its completion is empty");
     let (mut tokens, answer) = chat.encode(&prompt, &completion)?;
     let given = tokens.len();

@@ -24,8 +24,7 @@ pub struct Chat<'a> {
 
 impl<'a> Chat<'a> {
     pub fn new(folder: &Path, tokenizer: &'a Tokenizer) -> Result<Self> {
-        let read =
-            |name: &str| common::read(&folder.join(name)).map(|bytes| common::decode(&bytes));
+        let read = |name: &str| common::read_text(&folder.join(name));
         let config: Value = serde_json::from_str(&read("tokenizer_config.json")?)
             .context("tokenizer_config.json is not valid")?;
         let template = if folder.join("chat_template.jinja").exists() {
@@ -68,7 +67,7 @@ impl<'a> Chat<'a> {
             .context("the chat template writes a finished turn otherwise than it opens one")?;
 
         // The line break after the end-of-turn token is not the model's to write.
-        let mut answer = common::encode(self.tokenizer, rest.trim_end())?;
+        let mut answer = common::encode(self.tokenizer, rest.trim_end(), false)?;
         let last = answer.last().and_then(|&token| self.tokenizer.id_to_token(token));
         if !last.is_some_and(|last| self.tokenizer.get_added_vocabulary().is_special_token(&last)) {
             let end = self.tokenizer.token_to_id(&self.end);
@@ -78,7 +77,7 @@ impl<'a> Chat<'a> {
                 })?,
             );
         }
-        Ok((common::encode(self.tokenizer, &opening)?, answer))
+        Ok((common::encode(self.tokenizer, &opening, false)?, answer))
     }
 
     fn render(&self, turns: &[(&str, &str)], add_generation_prompt: bool) -> Result<String> {

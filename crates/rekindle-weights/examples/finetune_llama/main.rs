@@ -18,21 +18,22 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, safetensors};
 use clap::{Parser, ValueEnum};
-use common::{
-    console::{self, note, say},
-    hub,
-};
+use common::console::{self, note, say};
 use config::Config;
 use data::{Data, Sample};
 use model::Llama;
 use recipe::Recipe;
 use rekindle::{
-    checkpoint::ExportOptions, curves::Chart, nn::Lora, prelude::*, train::check_gradients,
+    checkpoint::{Checkpoint, ExportOptions},
+    curves::Chart,
+    nn::Lora,
+    prelude::*,
+    train::check_gradients,
+    weights::{file_name, peft},
 };
+use serde::Deserialize;
 use serde_json::json;
 
-/// Under this, the parameters have the names that PEFT saves, so an imported adapter fits.
-const PEFT_PREFIX: &str = "base_model.model";
 const VALIDATION_LOSS: &str = "val_loss";
 /// The gradients are checked on so many tokens.
 const CHECKED_TOKENS: usize = 33;
@@ -43,6 +44,9 @@ struct Args {
     /// A name on the Hugging Face hub, or a folder
     #[arg(long, value_name = "NAME_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: PathBuf,
+    /// A branch, tag or commit on the hub [default: that of the store's checkpoint, or main]
+    #[arg(long)]
+    revision: Option<String>,
     /// Plain text, or JSON Lines of "prompt" and "completion" [default: questions about rekindle]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
@@ -81,7 +85,7 @@ enum Precision {
 }
 
 /// All that a model is built from.
-struct Blueprint {
+struct ModelSpec {
     base: Base,
     config: Config,
     recipe: Recipe,
@@ -103,32 +107,34 @@ fn main() -> ExitCode {
 fn finetune(args: &Args) -> Result<ExitCode> {
     let stop = StopSignal::install()?;
     let device = select_device()?;
-    let folder = hub::folder(&args.model, None)?;
-    let config = read_config(&folder.join(hub::CONFIG))?;
-    let tokenizer = common::tokenizer(&folder)?;
-    let data = Data::load(args.text.as_deref(), &folder, &tokenizer, config.max_positions)?;
-
     let store = Store::open(&args.store)?;
-    let head = store.head().ok().flatten().map(|head| head.describe());
-    let blueprint = Blueprint {
-        base: Base::open(&folder)?.named(args.model.to_string_lossy()),
-        config,
-        recipe: Recipe::new(&args.recipe, head.as_ref()),
-        device: device.clone(),
-    };
-    if head.is_none() {
-        blueprint.check(&data.training[0])?;
-    }
-    let Built { params, rng, training, evaluating } = blueprint.build(args.dtype)?;
+    let head = store.head().ok().flatten();
+    let pretrained = common::source::locate(&args.model, args.revision.as_deref(), head.as_ref())?;
+    let folder = pretrained.folder();
+    let mut config = read_config(&folder.join(file_name::CONFIG))?;
+    let tokenizer = common::tokenizer(folder)?;
+    let data = Data::load(args.text.as_deref(), folder, &tokenizer, config.max_positions)?;
 
-    let optimizer = AdamW::new(&params, blueprint.recipe.optimizer)?;
+    let base = pretrained.open()?;
+    // transformers uses such a head whatever the configuration says.
+    if base.has_own_head() {
+        config.is_tied &= head.as_ref().is_some_and(was_trained_tied);
+    }
+    let recipe = Recipe::new(&args.recipe, head.as_ref())?;
+    let spec = ModelSpec { base, config, recipe, device: device.clone() };
+    if head.is_none() {
+        spec.check(&data.training[0])?;
+    }
+    let Built { params, rng, training, evaluating } = spec.build(args.dtype)?;
+
+    let optimizer = AdamW::new(&params, spec.recipe.optimizer)?;
     let mut state = TrainingState::new(params, optimizer, rng)
         // The schedule ignores `--steps`, so an extended run equals one that was long from the start.
         .with_scheduler(Schedule::linear(0.1, 1., 10))
         .with_sampler(Sampler::shuffled(data.training.len(), 1, 0)?)
         .with_accumulation(args.batch)
         .with_clipping(Clipping::L2(1.))
-        .with_config(&json!({ "model": blueprint.config, "text": data.digest()? }));
+        .with_config(&json!({ "model": spec.config, "text": data.digest()? }));
     let mut run = Checkpointer::new(&store, "finetune_llama")
         .every_steps(args.save_every)
         .keep_last(2)
@@ -167,7 +173,7 @@ fn finetune(args: &Args) -> Result<ExitCode> {
         return Ok(StopSignal::EXIT_CODE.into());
     }
 
-    export(args, &store, &blueprint.base)?;
+    export(args, &store, &spec.base)?;
     if let Some(path) = &args.logits {
         let (tokens, _) = data.training[0].tensors(&device)?;
         safetensors::save(
@@ -186,11 +192,24 @@ fn finetune(args: &Args) -> Result<ExitCode> {
 }
 
 fn read_config(path: &Path) -> Result<Config> {
-    Config::parse(&common::decode(&common::read(path)?))
+    Config::parse(&common::read_text(path)?)
         .with_context(|| format!("cannot use {}", path.display()))
 }
 
-impl Blueprint {
+/// A run that has tied its head stays so.
+fn was_trained_tied(head: &Checkpoint) -> bool {
+    #[derive(Deserialize)]
+    struct Stored {
+        model: StoredModel,
+    }
+    #[derive(Deserialize)]
+    struct StoredModel {
+        is_tied: bool,
+    }
+    head.settings::<Stored>("config").is_ok_and(|stored| stored.model.is_tied)
+}
+
+impl ModelSpec {
     fn build(&self, precision: Precision) -> Result<Built> {
         let dtype = match precision {
             Precision::F32 => DType::F32,
@@ -201,7 +220,9 @@ impl Blueprint {
         params.freeze(|name| !Lora::is_adapter(name));
         let lora = self.recipe.lora(&rng)?;
         let [training, evaluating] = [params.builder(), params.detached_builder()].map(|builder| {
-            lora.apply(|| Llama::new(&self.config, &builder.to_dtype(dtype).pp(PEFT_PREFIX)))
+            // Under this prefix the parameters have PEFT's names, so an imported adapter fits.
+            let builder = builder.to_dtype(dtype).pp(peft::PREFIX);
+            lora.apply_to(builder, |builder| Llama::new(&self.config, &builder))
         });
         let (training, evaluating) = (training?, evaluating?);
 
@@ -231,7 +252,7 @@ fn export(args: &Args, store: &Store, base: &Base) -> Result<()> {
     let exported = if args.merge {
         head.export_merged(out, base, &ExportOptions::new())?
     } else {
-        head.export_adapter(out, None, &ExportOptions::new())?
+        head.export_adapter(out, Some(base), &ExportOptions::new())?
     };
     note(format_args!("Exported step {} to {}", head.info().step, out.display()));
     for line in exported.notes {
