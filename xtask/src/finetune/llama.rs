@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::compare_logits;
+use super::served::compare_logits;
 use crate::{
     checks::Checks,
     imports::follow,
@@ -17,7 +17,9 @@ use crate::{
     trainer::{Trainer, train_gpt},
 };
 
-const PAIRS: &str = "crates/rekindle/examples/finetune_llama/default.jsonl";
+const PAIRS: &str = "crates/rekindle-weights/examples/finetune_llama/default.jsonl";
+/// The logits of a real model reach 30, and are sums in another order there.
+const LOGIT_TOLERANCE: f64 = 1e-3;
 /// How much larger than the adapters and their two moments a checkpoint may be.
 const MAX_SIZE_RATIO: f64 = 1.1;
 
@@ -39,8 +41,7 @@ pub fn check(model: &Path, steps: u64, programs: &Executables, checks: &mut Chec
     let their_megabytes = peak_megabytes(peft.arg(model).arg(PAIRS).arg(trial.path("job")))?;
 
     checks.say("peft", || follow(&programs["rekindle"], &trial.path("job")));
-    checks.say("adapter", || compare_logits(&trial.path("f32-adapter"), &trial.path("f32-logits")));
-    checks.say("merged", || trial.merged());
+    checks.say("served", || trial.served());
     checks.say("size", || trial.size());
     checks.say("memory", || {
         let figures = format!("{our_megabytes:.0} MB, and PEFT {their_megabytes:.0} MB");
@@ -73,12 +74,11 @@ impl Trial<'_> {
         rekindle
     }
 
-    fn merged(&self) -> Result<String> {
-        let job: Value = serde_json::from_slice(&fs::read(self.path("job/job.json"))?)?;
-        let base = job["model"].as_str().context("the job names no folder")?;
-        let mut export = self.rekindle("export --merge");
-        export.args(["--base", base, "--out"]).arg(self.path("merged")).read()?;
-        compare_logits(&self.path("merged"), &self.path("f32-logits"))
+    fn served(&self) -> Result<String> {
+        self.rekindle("export --merge").arg("--out").arg(self.path("merged")).read()?;
+        let pairs = ["f32-adapter", "merged"]
+            .map(|export| [export, "f32-logits"].map(|name| self.path(name)));
+        compare_logits(&pairs, LOGIT_TOLERANCE)
     }
 
     fn size(&self) -> Result<String> {

@@ -1,23 +1,25 @@
-//! Runs the examples that fine-tune, beside transformers and PEFT.
+//! Runs the examples that fine-tune, and every kind of export, beside transformers and PEFT.
 
-mod gpt2;
+mod classifier;
+mod exports;
 mod llama;
+mod served;
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::{
     checks::Checks,
     programs::{Python, Run, build_programs},
 };
 
-const LOGIT_TOLERANCE: f64 = 1e-3;
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const MINILM: &str = "sentence-transformers/all-MiniLM-L6-v2";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Take a tiny Llama with random weights, and download no model
+    /// Take tiny models with random weights, and download none
     #[arg(long)]
     pub tiny: bool,
 }
@@ -26,22 +28,18 @@ pub fn run(args: &Args) -> Result<()> {
     let programs = build_programs()?;
     let mut checks = Checks::default();
     if args.tiny {
-        let model = tempfile::tempdir()?;
-        Python::PEFT.script("tiny_llama.py")?.arg(model.path()).read_quietly()?;
-        llama::check(model.path(), 60, &programs, &mut checks)?;
+        let scratch = tempfile::tempdir()?;
+        exports::check(scratch.path(), &programs, &mut checks)?;
+        // Random weights cannot be expected to learn the labels.
+        classifier::check(&scratch.path().join("bases/bert"), 0., &programs, &mut checks)?;
+        let model = scratch.path().join("llama");
+        Python::PEFT.script("tiny_llama.py")?.arg(&model).read_quietly()?;
+        llama::check(&model, 60, &programs, &mut checks)?;
     } else {
         println!("{SMOLLM2}");
         llama::check(Path::new(SMOLLM2), 20, &programs, &mut checks)?;
-        println!("distilgpt2");
-        gpt2::check(&programs, &mut checks)?;
+        println!("{MINILM}");
+        classifier::check(Path::new(MINILM), 0.9, &programs, &mut checks)?;
     }
     checks.conclude()
-}
-
-/// Loads an exported model or adapter in Python, and holds its logits against the recorded ones.
-fn compare_logits(export: &Path, recorded: &Path) -> Result<String> {
-    let mut python = Python::PEFT.script("transformers_logits.py")?;
-    let distance: f64 = python.args([export, recorded]).read_quietly()?.trim().parse()?;
-    ensure!(distance <= LOGIT_TOLERANCE, "the logits in Python differ by {distance:e}");
-    Ok(format!("the logits in Python lie within {distance:.1e}"))
 }

@@ -4,12 +4,16 @@
 //! the import in `store`, and `expected.safetensors`. That has any of `logits` and `gradient:NAME`
 //! for the first sample, and `weight:NAME` for after the last step.
 
-#[path = "../../examples/finetune_llama/config.rs"]
+#[path = "../../../rekindle-weights/examples/finetune_llama/config.rs"]
 mod config;
-#[path = "../../examples/finetune_llama/model.rs"]
+#[path = "../../../rekindle-weights/examples/finetune_llama/model.rs"]
 mod model;
 
-use std::{collections::HashMap, env, fs, path::PathBuf};
+use std::{
+    collections::HashMap,
+    env, fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Context;
 use rekindle::{
@@ -162,4 +166,66 @@ fn does_what_pytorch_did() -> Result<()> {
     assert_within("weights", distances, 1e-5);
     assert!(expected.is_empty(), "nothing was compared with {:?}", expected.keys());
     Ok(())
+}
+
+/// One of our runs for `cargo xtask finetune` to export: its name, the targets of its adapters, and
+/// what the names of the other weights that train contain.
+type Tuning = (&'static str, &'static [&'static str], &'static [&'static str]);
+
+const TUNINGS: [Tuning; 7] = [
+    ("plain", &["q_proj", "v_proj"], &[]),
+    ("embedding", &["q_proj"], &["embed_tokens"]),
+    ("embedding-lora", &["q_proj", "embed_tokens"], &[]),
+    ("biases", &["q_proj"], &["bias"]),
+    ("norms-and-half-a-layer", &["q_proj"], &["norm", "k_proj.weight"]),
+    ("head", &["q_proj"], &["lm_head"]),
+    ("head-lora", &["q_proj", "lm_head"], &[]),
+];
+
+#[test]
+#[ignore = "needs the bases that `cargo xtask finetune` has transformers write"]
+fn train_runs_to_export() -> Result<()> {
+    let folder = PathBuf::from(env::var("REKINDLE_JOB")?);
+    for (base, is_tied) in
+        [("tied", true), ("untied", false), ("own-head", false), ("own-head", true)]
+    {
+        for tuning in TUNINGS.iter().filter(|(name, ..)| !(is_tied && name.starts_with("head"))) {
+            let case = format!(
+                "cases/ours-{base}-{}-{}",
+                if is_tied { "shared" } else { "apart" },
+                tuning.0
+            );
+            train_run_to_export(
+                &folder.join("bases").join(base),
+                is_tied,
+                tuning,
+                &folder.join(case),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn train_run_to_export(base: &Path, is_tied: bool, tuning: &Tuning, case: &Path) -> Result<()> {
+    let &(_, targets, trained) = tuning;
+    let mut config = Config::parse(&fs::read_to_string(base.join("config.json"))?)?;
+    config.is_tied = is_tied;
+    let params = Params::seeded(0, CPU).with_base(Base::open(base)?);
+    params.freeze(move |name| {
+        !Lora::is_adapter(name) && !trained.iter().any(|part| name.contains(part))
+    });
+    let lora = Lora::new(2, targets.iter().copied()).alpha(5.);
+    let model = lora.apply_to(params.builder(), |builder| Llama::new(&config, &builder))?;
+
+    let optimizer = AdamW::new(&params, AdamConfig::new(0.03))?;
+    let mut state = TrainingState::new(params, optimizer, Rng::seeded(0));
+    let mut run = Checkpointer::open(case.join("store"), "test")?.resume(&mut state)?;
+    let tokens = Tensor::new(&[[5u32, 9, 17, 33, 12, 40]], CPU)?;
+    let labels = Tensor::new(&[[9i64, 17, 33, 12, 40, 2]], CPU)?;
+    for _ in 0..4 {
+        state.backward_step(&model.loss(&tokens, &labels)?)?;
+    }
+    run.finish(&state)?;
+    let recorded = [("logits", model.logits(&tokens, 0)?), ("tokens", tokens)];
+    Ok(candle_core::safetensors::save(&recorded.into(), case.join("logits.safetensors"))?)
 }
