@@ -2,6 +2,7 @@
 //!
 //! candle's builder has no field for that, and its backend can only return a tensor or an error. So
 //! the backend here answers a request for one reserved name with an error that holds the context.
+//! The name is asked for as a tensor of the layer, so that it survives a builder's `rename`.
 
 use std::{collections::BTreeSet, error::Error as StdError, fmt, io, ptr, sync::Arc};
 
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::Dropout;
 
-const RESERVED_NAME: &str = "\0rekindle-nn context";
+const RESERVED_NAME: &str = "__rekindle_context";
 
 /// Collects the settings of the adapters that are made from a builder. Clones share them.
 ///
@@ -24,10 +25,10 @@ const RESERVED_NAME: &str = "\0rekindle-nn context";
 ///
 /// ```
 /// use rekindle_nn::candle_core::{DType, Device};
-/// use rekindle_nn::{AdapterLog, Lora, candle_nn::VarBuilder, linear};
+/// use rekindle_nn::{AdapterLog, Lora, candle_nn::VarMap, linear};
 ///
 /// let log = AdapterLog::default();
-/// let builder = log.attach(&VarBuilder::zeros(DType::F32, &Device::Cpu));
+/// let builder = log.builder(VarMap::new(), DType::F32, &Device::Cpu);
 /// Lora::new(2, ["head"]).alpha(4.).apply_to(builder, |builder| linear(8, 8, builder.pp("head")))?;
 /// assert_eq!(log.settings().map(|settings| settings.alpha), Some(4.));
 /// # Ok::<(), rekindle_nn::candle_core::Error>(())
@@ -42,9 +43,15 @@ struct Logged {
 }
 
 impl AdapterLog {
-    /// The same builder, whose adapters are reported to this log.
-    pub fn attach<'a>(&self, builder: &VarBuilder<'a>) -> VarBuilder<'a> {
-        Context { log: Some(self.clone()), ..Context::of(builder) }.attach(builder)
+    /// A builder on `backend`, whose adapters are reported to this log.
+    pub fn builder<'a>(
+        &self,
+        backend: impl SimpleBackend + 'a,
+        dtype: DType,
+        device: &Device,
+    ) -> VarBuilder<'a> {
+        let plain = VarBuilder::from_backend(Box::new(backend), dtype, device.clone());
+        Context { scope: None, log: Some(self.clone()) }.attach(&plain)
     }
 
     /// The settings of the adapters so far, or `None` if none has been made.
@@ -77,9 +84,8 @@ pub struct Context {
 impl Context {
     /// The context that `builder` carries. Any other crate's builder has an empty one.
     pub fn of(builder: &VarBuilder<'_>) -> Self {
-        let root = builder.root();
-        if root.contains_tensor(RESERVED_NAME)
-            && let Err(Error::Io(answer)) = root.get_unchecked(RESERVED_NAME)
+        if builder.contains_tensor(RESERVED_NAME)
+            && let Err(Error::Io(answer)) = builder.get_unchecked(RESERVED_NAME)
             && let Ok(context) = answer.downcast::<Self>()
         {
             return context;
@@ -139,13 +145,13 @@ impl SimpleBackend for Carrier<'_> {
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        if name == RESERVED_NAME {
+        if name.contains(RESERVED_NAME) {
             return Err(Error::Io(io::Error::other(self.context.clone())));
         }
         self.on(device).get_unchecked_dtype(name, dtype)
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
-        name == RESERVED_NAME || self.inner.contains_tensor(name)
+        name.contains(RESERVED_NAME) || self.inner.contains_tensor(name)
     }
 }

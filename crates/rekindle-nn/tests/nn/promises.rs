@@ -125,6 +125,10 @@ fn a_layer_on_another_thread_gets_its_adapter_or_is_an_error() {
     let names = shapes_by_name(|builder| lora.apply_to(builder.pp("model"), build).map(drop));
     assert_eq!(names["model.second.threaded.lora_A.weight"], [2, 4]);
 
+    let renamed = |builder: VarBuilder| build(builder.rename_f(|name| format!("renamed.{name}")));
+    let names = shapes_by_name(|builder| lora.apply_to(builder, renamed).map(drop));
+    assert_eq!(names["renamed.second.threaded.lora_A.weight"], [2, 4]);
+
     shapes_by_name(|builder| {
         let message = lora.apply(|| build(builder)).unwrap_err().to_string();
         assert!(message.contains("`second.threaded` was built on another thread"), "{message}");

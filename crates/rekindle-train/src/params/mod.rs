@@ -197,9 +197,8 @@ impl Params {
     }
 
     fn builder_from(&self, backend: Backend) -> VarBuilder<'static> {
-        let builder = VarBuilder::from_backend(Box::new(backend), DType::F32, self.device.clone());
         let adapters = self.registry.lock().adapters.clone();
-        adapters.attach(&builder)
+        adapters.builder(backend, DType::F32, &self.device)
     }
 
     /// Makes `alias` a second name for `name`. The tensor is stored once, restored under both names
