@@ -31,10 +31,17 @@ def read_slice(store: Path, part: dict[str, Any], chunk_size: int) -> bytes:
     return data
 
 
+def rewind(history: dict[str, dict[int, float]], last: int | None) -> None:
+    if last is not None:
+        for name, series in history.items():
+            history[name] = {step: value for step, value in series.items() if step <= last}
+
+
 def read_history(store: Path, segments: list[dict[str, Any]]) -> dict[str, dict[int, float]]:
     history: dict[str, dict[int, float]] = {}
     for segment in segments:
         if segment.get("lost"):
+            rewind(history, segment.get("rewound_to"))
             continue
         path = store / "history" / f"{segment['id']}.safetensors"
         raw = path.read_bytes()
@@ -42,10 +49,7 @@ def read_history(store: Path, segments: list[dict[str, Any]]) -> dict[str, dict[
             sys.exit(f"{path} is damaged")
         start = 8 + int.from_bytes(raw[:8], "little")
         header = json.loads(raw[8:start])
-        last = json.loads(header.pop("__metadata__")["history"])["rewound_to"]
-        if last is not None:
-            for name, series in history.items():
-                history[name] = {step: value for step, value in series.items() if step <= last}
+        rewind(history, json.loads(header.pop("__metadata__")["history"])["rewound_to"])
 
         body = raw[start:]
         data = {key: body[slice(*tensor["data_offsets"])] for key, tensor in header.items()}

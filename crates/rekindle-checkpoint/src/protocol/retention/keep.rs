@@ -6,7 +6,7 @@ use crate::{Error, Result, base::name::check_name, format::Rule};
 ///
 /// Each checkpoint records the rules that it was saved under. A save drops it only if neither those
 /// nor the present run's rules keep it, and where there are no rules, every checkpoint stays. So
-/// rules that are changed or forgotten at a restart cost nothing that was saved before.
+/// rules that are changed or forgotten at a restart drop nothing that the old ones would have kept.
 ///
 /// Whatever the rules, a save never drops the head, a [pinned](crate::Store::pin) checkpoint, or one
 /// that was [labelled by hand](crate::Store::label). Rules count the head and its ancestors, and
