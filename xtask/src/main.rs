@@ -9,6 +9,7 @@ mod finetune;
 mod imports;
 mod install;
 mod layers;
+mod markdown;
 mod mirror;
 mod mpi;
 mod picture;
@@ -35,7 +36,7 @@ enum Task {
     /// Test the devices; then train, kill, resume and compare
     Smoke(smoke::Args),
     /// Everything that CI checks
-    Ci,
+    Ci(ci::Args),
     /// Run the Rust examples of the released README and docs against today's crates
     ReleasedDocs,
     /// Kill trainers, race them, damage their stores, break their network and fill their disk
@@ -77,7 +78,7 @@ impl Task {
         std::env::set_current_dir(programs::workspace())?;
         match self {
             Self::Smoke(args) => smoke::run(&args),
-            Self::Ci => ci::run(),
+            Self::Ci(args) => ci::run(&args),
             Self::ReleasedDocs => released_docs::run(),
             Self::Torture(args) => torture::run(&args),
             Self::Mpi => mpi::run(),

@@ -36,11 +36,13 @@ struct Trial<'a> {
     python: &'a Path,
 }
 
+pub fn is_installed() -> bool {
+    command("slurmd", "-V").output().is_ok()
+}
+
 /// It needs root, for the namespace and for `slurmd`.
-pub fn is_possible() -> bool {
-    let has_slurm = command("slurmd", "-V").output().is_ok();
-    has_slurm
-        && command("unshare", "--net true").output().is_ok_and(|output| output.status.success())
+pub fn is_permitted() -> bool {
+    command("unshare", "--net true").output().is_ok_and(|output| output.status.success())
 }
 
 pub fn run(args: &Args) -> Result<()> {
