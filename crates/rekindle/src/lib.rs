@@ -49,4 +49,10 @@ mod docs {
     mod existing_loop {}
     #[doc = include_str!("../../../docs/diagnostics.md")]
     mod diagnostics {}
+    #[doc = include_str!("../../../docs/optimizers.md")]
+    mod optimizers {}
+    #[doc = include_str!("../../../docs/single-crate.md")]
+    mod single_crate {}
+    #[doc = include_str!("../../../docs/exporting.md")]
+    mod exporting {}
 }

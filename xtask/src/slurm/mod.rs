@@ -63,7 +63,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn run_in_namespace() -> Result<()> {
     ensure!(
-        is_possible(),
+        is_installed() && is_permitted(),
         "this needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2"
     );
     let programs = build_programs()?;
