@@ -13,14 +13,21 @@ pub fn open_given(given: &Path, record: Option<&BaseRecord>) -> Result<Base> {
     download(given, record.and_then(BaseRecord::revision))
 }
 
-/// Only a base with a recorded commit is downloaded. Any other source may be a path that has moved.
 pub fn open_recorded(record: &BaseRecord) -> Result<Base> {
-    match record.open() {
-        Err(Error::NotFound(_)) if record.revision().is_some() => {
-            download(Path::new(record.source()), record.revision())
-        }
-        opened => opened,
+    if !record.is_on_hub() {
+        return record.open();
     }
+    // A copy that a run has trained on is whole. Any other in the cache may lack files.
+    if record.path().is_some()
+        && let Ok(base) = record.open()
+    {
+        return Ok(base);
+    }
+    download(Path::new(record.source()), record.revision()).map_err(|error| match error {
+        Error::NotFound(message) => Error::NotFound(format!("{message}, or give `--base`")),
+        Error::Hub(message) => Error::Hub(format!("{message}, or give `--base`")),
+        error => error,
+    })
 }
 
 #[cfg(feature = "hub")]

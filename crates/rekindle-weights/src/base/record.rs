@@ -80,6 +80,17 @@ impl BaseRecord {
         self.revision.as_deref()
     }
 
+    /// Where the run opened it. An import does not know that.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref().map(Path::new)
+    }
+
+    /// Whether its source is a name on the hub. PEFT does not say, so as in PEFT, a source that is no
+    /// path on this machine is taken for one.
+    pub fn is_on_hub(&self) -> bool {
+        self.revision.is_some() || (self.path.is_none() && !Path::new(&self.source).exists())
+    }
+
     /// Opens the base where it was, or else in the hub's cache. Nothing is downloaded, and the
     /// content is not compared: an export does that.
     ///

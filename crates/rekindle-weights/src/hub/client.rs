@@ -19,7 +19,7 @@ use super::{Download, Hub, checksum};
 use crate::{Error, Result};
 
 /// How often a request is sent before its failure counts.
-pub const ATTEMPTS: u32 = 4;
+const ATTEMPTS: u32 = 4;
 const MAX_REDIRECTS: usize = 10;
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -45,12 +45,18 @@ pub enum Answer {
     Missing {
         is_certain: bool,
     },
+    /// `is_busy` if the hub is there, and should answer later.
+    Failed {
+        error: Error,
+        is_busy: bool,
+    },
 }
 
 /// Why a request has failed.
 struct Failure {
     reason: String,
     may_pass: bool,
+    is_busy: bool,
     retry_after: Option<Duration>,
 }
 
@@ -74,9 +80,13 @@ impl Client {
         Self { hub: hub.clone(), agent: config.build().into() }
     }
 
-    pub fn describe(&self, file: &RemoteFile, attempts: u32) -> Result<Answer> {
+    pub fn describe(&self, file: &RemoteFile) -> Result<Answer> {
         let url = self.url(file)?;
-        retry(attempts, || self.head(&url)).map_err(|failure| failure.into_error(file))
+        let answer = retry(|| self.head(&url)).unwrap_or_else(|failure| Answer::Failed {
+            is_busy: failure.is_busy,
+            error: failure.into_error(file),
+        });
+        Ok(answer)
     }
 
     /// Appends to `path` what it lacks of the file, and then checks all of it.
@@ -98,7 +108,7 @@ impl Client {
             }
             Ok(out.sync_all()?)
         };
-        retry(ATTEMPTS, attempt).map_err(|failure| failure.into_error(file))
+        retry(attempt).map_err(|failure| failure.into_error(file))
     }
 
     fn url(&self, file: &RemoteFile) -> Result<Url> {
@@ -218,8 +228,8 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-fn retry<T>(attempts: u32, mut request: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
-    for attempt in 1..attempts {
+fn retry<T>(mut request: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+    for attempt in 1..ATTEMPTS {
         match request() {
             Err(failure) if failure.may_pass => {
                 let backoff = Duration::from_millis(250 << attempt);
@@ -237,7 +247,7 @@ impl Failure {
     }
 
     fn lasting(reason: impl ToString) -> Self {
-        Self { reason: reason.to_string(), may_pass: false, retry_after: None }
+        Self { reason: reason.to_string(), may_pass: false, is_busy: false, retry_after: None }
     }
 
     fn of(response: &Response<Body>) -> Self {
@@ -247,10 +257,12 @@ impl Failure {
                 "it answered {status}; check the name, and for a gated or private model set `HF_TOKEN`"
             ));
         }
+        let is_busy = status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
         let seconds = header(response, "retry-after").and_then(|seconds| seconds.parse().ok());
         Self {
             reason: format!("it answered {status}"),
-            may_pass: status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error(),
+            may_pass: is_busy,
+            is_busy,
             retry_after: seconds.map(Duration::from_secs),
         }
     }

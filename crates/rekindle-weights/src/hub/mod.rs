@@ -21,7 +21,8 @@ type Observer = Arc<dyn Fn(Download<'_>) + Send + Sync>;
 /// Finds a pretrained model by its folder, or by its name on the Hugging Face hub.
 ///
 /// It shares transformers' cache, and checks each file against the hub's size and hash before the
-/// file gets its name there. If the hub cannot be reached or refuses, what the cache has is used.
+/// file gets its name there. If the hub cannot be reached or refuses, what the cache has is used,
+/// with a warning.
 ///
 /// ```no_run
 /// use rekindle_weights::Hub;
@@ -71,16 +72,19 @@ impl Hub {
     /// The hub as transformers sees it. This heeds `HF_ENDPOINT`, `HF_TOKEN`, `HF_TOKEN_PATH`,
     /// `HF_HOME`, `HF_HUB_CACHE` and `HF_HUB_OFFLINE`, and the token that `hf auth login` has saved.
     pub fn from_env() -> Self {
-        let path = |name| variable(name).map(PathBuf::from);
         let user_cache = || Some(env::home_dir()?.join(".cache"));
-        let home = path("HF_HOME").unwrap_or_else(|| {
-            path("XDG_CACHE_HOME").or_else(user_cache).unwrap_or_default().join("huggingface")
+        let home = path_variable("HF_HOME").unwrap_or_else(|| {
+            path_variable("XDG_CACHE_HOME")
+                .or_else(user_cache)
+                .unwrap_or_default()
+                .join("huggingface")
         });
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
-        let mut hub = Self::new(endpoint, path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")));
+        let mut hub =
+            Self::new(endpoint, path_variable("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")));
         hub.is_offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().any(is_set_true);
 
-        let token_path = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
+        let token_path = path_variable("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
         match variable("HF_TOKEN").or_else(|| fs::read_to_string(token_path).ok()) {
             Some(token) => hub.token(token),
             None => hub,
@@ -161,6 +165,15 @@ impl fmt::Debug for Hub {
 
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// Python expands a `~` that no shell has, as in a `.env` file.
+fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(name)?);
+    match path.strip_prefix("~") {
+        Ok(in_home) => Some(env::home_dir()?.join(in_home)),
+        Err(_) => Some(path),
+    }
 }
 
 fn is_set_true(name: &str) -> bool {

@@ -2,11 +2,13 @@
 
 use std::{fs, path::PathBuf};
 
+use rekindle_runtime::warn;
+
 use super::{
     Hub,
     cache::{Cache, Cached},
     checksum,
-    client::{ATTEMPTS, Answer, Client, FileInfo, RemoteFile},
+    client::{Answer, Client, FileInfo, RemoteFile},
 };
 use crate::{
     Error, Result, ShardIndex,
@@ -22,9 +24,19 @@ pub struct Snapshot {
     pub name: String,
     pub commit: String,
     cache: Cache,
-    /// The client, or why only the cache is used. That is decided once, so that a request which
-    /// fails later is an error, and is never taken for a file that the model lacks.
-    client: Result<Client, String>,
+    /// The branch or tag, which moves to this commit in the cache once the weights are there.
+    revision: String,
+    access: Access,
+}
+
+/// It is decided once, so a request that fails later is an error.
+#[derive(Clone, Debug)]
+enum Access {
+    Online(Client),
+    /// A file that the cache lacks is taken as one that the model lacks, as transformers does.
+    CacheOnly {
+        reason: String,
+    },
 }
 
 impl Snapshot {
@@ -32,39 +44,11 @@ impl Snapshot {
         let revision = revision.unwrap_or(DEFAULT_REVISION);
         check_names(name, revision)?;
         let cache = Cache::new(&hub.cache, name);
-        let is_commit = checksum::is_hex(revision, 40);
-        let known = if is_commit { Some(revision.to_owned()) } else { cache.commit_of(revision) };
-        let cached = known.filter(|commit| cache.snapshot(commit).join(CONFIG).exists());
-        let snapshot =
-            |commit, client| Self { name: name.into(), commit, cache: cache.clone(), client };
-
-        if hub.is_offline {
-            let Some(commit) = cached else {
-                return Err(Error::NotFound(format!(
-                    "{name:?} is not a folder, and the hub's cache lacks its revision {revision:?}; \
-                     download it once without `HF_HUB_OFFLINE`"
-                )));
-            };
-            return Ok(snapshot(commit, Err("`HF_HUB_OFFLINE` is set".into())));
+        let (commit, access) = find_commit(hub, &cache, name, revision)?;
+        if cache.commit_of(revision).is_none() {
+            cache.set_commit(revision, &commit)?;
         }
-        let client = Client::new(hub);
-        if let Some(commit) = cached.clone().filter(|_| is_commit)
-            && small_files().all(|file| {
-                matches!(cache.look_up(&commit, file), Cached::Present | Cached::Absent)
-            })
-        {
-            return Ok(snapshot(commit, Ok(client)));
-        }
-
-        let attempts = if cached.is_some() { 1 } else { ATTEMPTS };
-        match (ask_for_commit(&client, name, revision, attempts), cached) {
-            (Ok(commit), _) => {
-                cache.set_commit(revision, &commit)?;
-                Ok(snapshot(commit, Ok(client)))
-            }
-            (Err(error), Some(commit)) => Ok(snapshot(commit, Err(error.to_string()))),
-            (Err(error), None) => Err(error),
-        }
+        Ok(Self { name: name.into(), commit, cache, revision: revision.into(), access })
     }
 
     pub fn folder(&self) -> PathBuf {
@@ -82,6 +66,11 @@ impl Snapshot {
     }
 
     pub fn fetch_weights(&self) -> Result<()> {
+        self.fetch_safetensors()?;
+        self.cache.set_commit(&self.revision, &self.commit)
+    }
+
+    fn fetch_safetensors(&self) -> Result<()> {
         let is_known_to_be_sharded =
             self.folder().join(INDEX).exists() && !self.folder().join(WEIGHTS).exists();
         if !is_known_to_be_sharded && self.fetch(WEIGHTS)? {
@@ -102,17 +91,18 @@ impl Snapshot {
 
     /// Puts a file into the snapshot. Returns whether the model has it.
     fn fetch(&self, name: &str) -> Result<bool> {
-        let client = match (self.cache.look_up(&self.commit, name), &self.client) {
+        let client = match (self.cache.look_up(&self.commit, name), &self.access) {
             (Cached::Present, _) => return Ok(true),
-            (Cached::Absent, _) | (Cached::Unknown, Err(_)) => return Ok(false),
-            (Cached::Damaged, Err(reason)) => {
+            (Cached::Absent, _) | (Cached::Unknown, Access::CacheOnly { .. }) => return Ok(false),
+            (Cached::Damaged, Access::CacheOnly { reason }) => {
                 let problem = format_args!("is damaged, and cannot be downloaded again: {reason}");
                 return Err(Error::invalid_file(&self.folder().join(name), problem));
             }
-            (Cached::Damaged | Cached::Unknown, Ok(client)) => client,
+            (Cached::Damaged | Cached::Unknown, Access::Online(client)) => client,
         };
         let file = RemoteFile { model: &self.name, revision: &self.commit, name };
-        match client.describe(&file, ATTEMPTS)? {
+        match client.describe(&file)? {
+            Answer::Failed { error, .. } => Err(error),
             Answer::Found(info) => self.download(client, &file, &info).map(|()| true),
             Answer::Missing { is_certain } => {
                 if is_certain {
@@ -139,9 +129,11 @@ impl Snapshot {
 
     fn lacks(&self, what: &str) -> Error {
         let name = &self.name;
-        Error::NotFound(match &self.client {
-            Ok(_) => format!("{name:?} on the hub has no {what}; give another model"),
-            Err(reason) => format!("the hub's cache has no {what} for {name:?}, and {reason}"),
+        Error::NotFound(match &self.access {
+            Access::Online(_) => format!("{name:?} on the hub has no {what}; give another model"),
+            Access::CacheOnly { reason } => {
+                format!("the hub's cache has no {what} for {name:?}, and {reason}")
+            }
         })
     }
 }
@@ -150,10 +142,32 @@ fn small_files() -> impl Iterator<Item = &'static str> {
     [CONFIG].into_iter().chain(SERVING_FILES).chain(TOKENIZER_FILES)
 }
 
-fn ask_for_commit(client: &Client, model: &str, revision: &str, attempts: u32) -> Result<String> {
-    match client.describe(&RemoteFile { model, revision, name: CONFIG }, attempts)? {
+/// The commit that `revision` stands for, and where its files are to come from.
+fn find_commit(hub: &Hub, cache: &Cache, model: &str, revision: &str) -> Result<(String, Access)> {
+    let is_commit = checksum::is_hex(revision, 40);
+    let known = if is_commit { Some(revision.to_owned()) } else { cache.commit_of(revision) };
+    let cached = known.filter(|commit| cache.snapshot(commit).join(CONFIG).exists());
+    let is_complete = |commit: &str| {
+        small_files()
+            .all(|file| matches!(cache.look_up(commit, file), Cached::Present | Cached::Absent))
+    };
+    if hub.is_offline {
+        let commit = cached.ok_or_else(|| {
+            Error::NotFound(format!(
+                "{model:?} is not a folder, and the hub's cache lacks its revision {revision:?}; \
+                 download it once without `HF_HUB_OFFLINE`"
+            ))
+        })?;
+        return Ok((commit, Access::CacheOnly { reason: "`HF_HUB_OFFLINE` is set".into() }));
+    }
+    let client = Client::new(hub);
+    if is_commit && is_complete(revision) {
+        return Ok((revision.to_owned(), Access::Online(client)));
+    }
+
+    match client.describe(&RemoteFile { model, revision, name: CONFIG })? {
         Answer::Found(FileInfo { commit: Some(commit), .. }) if checksum::is_hex(&commit, 40) => {
-            Ok(commit)
+            Ok((commit, Access::Online(client)))
         }
         Answer::Found(_) => Err(Error::Hub(format!(
             "the hub names no commit for {model:?}; check `HF_ENDPOINT`, and any proxy"
@@ -162,6 +176,16 @@ fn ask_for_commit(client: &Client, model: &str, revision: &str, attempts: u32) -
             "{model:?} is not a folder, and the hub has no such model with a {CONFIG} at the \
              revision {revision:?}; check the name"
         ))),
+        // A busy hub will tell later what else the model has, so part of it is not made do with.
+        Answer::Failed { error, is_busy } => {
+            match cached.filter(|commit| !is_busy || is_complete(commit)) {
+                Some(commit) => {
+                    warn(format_args!("{error}. The files that the cache has are used"));
+                    Ok((commit, Access::CacheOnly { reason: error.to_string() }))
+                }
+                None => Err(error),
+            }
+        }
     }
 }
 

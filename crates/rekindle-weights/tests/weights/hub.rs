@@ -124,6 +124,11 @@ fn a_cache_that_transformers_has_filled_serves_offline_and_without_a_token() -> 
     hub.clone().offline().locate(MODEL, None)?.open()?;
     assert!(mock.take_requests().is_empty());
 
+    // The model has a chat template that this cache knows nothing of.
+    mock.state().is_busy = true;
+    assert!(hub.locate(MODEL, None).unwrap_err().to_string().contains("429"));
+    mock.state().is_busy = false;
+
     mock.state().token = Some("secret".into());
     assert_eq!(hub.locate(MODEL, None)?.open()?.revision(), Some(&*commit));
     Ok(())
@@ -153,7 +158,11 @@ fn a_recorded_commit_needs_no_request_and_stays_when_its_branch_moves() -> Resul
     mock.take_requests();
     assert_eq!(hub.locate(MODEL, first.revision())?.open()?.hash(), first.hash());
     assert!(mock.take_requests().is_empty());
-    assert_ne!(hub.locate(MODEL, None)?.open()?.hash(), first.hash());
+    // Until the new weights are there, the cache still serves the old ones.
+    let moved = hub.locate(MODEL, None)?;
+    assert_eq!(hub.clone().offline().locate(MODEL, None)?.open()?.hash(), first.hash());
+    assert_ne!(moved.open()?.hash(), first.hash());
+    assert_eq!(hub.clone().offline().locate(MODEL, None)?.folder(), moved.folder());
 
     let mut sharded = files(3.);
     sharded.remove(WEIGHTS);

@@ -40,6 +40,8 @@ pub struct State {
     pub token: Option<String>,
     /// What the next GETs of each file meet.
     pub faults: BTreeMap<String, VecDeque<Fault>>,
+    /// Whether every request gets a 429.
+    pub is_busy: bool,
     pub requests: Vec<Request>,
 }
 
@@ -145,6 +147,9 @@ impl Reply {
 
 impl State {
     fn reply(&mut self, request: &Request, revision: &str, store_url: Option<String>) -> Reply {
+        if self.is_busy {
+            return Reply::new(429, "retry-after: 0\r\n", b"");
+        }
         if !request.is_to_store && self.token.is_some() && request.token != self.token {
             return Reply::new(401, "x-error-code: GatedRepo\r\n", b"");
         }
