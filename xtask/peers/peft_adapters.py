@@ -50,6 +50,10 @@ LLAMA_KINDS: dict[str, dict[str, Any]] = {
         "rank_pattern": {"v_proj": 4},
         "alpha_pattern": {"q_proj": 1, r"layers\.1\..*v_proj": 20},
     },
+    "overlapping-patterns": {
+        "alpha_pattern": {"v_proj": 3, "model.layers.0.self_attn.v_proj": 20},
+    },
+    "first-block": {"layers_to_transform": [0], "exclude_modules": ["v_proj"]},
     "rslora": {"use_rslora": True, "rank_pattern": {"v_proj": 3}},
 }
 TIED_KINDS: dict[str, dict[str, Any]] = {
@@ -67,6 +71,7 @@ OTHERS: dict[str, tuple[str, str, str | None, list[str], dict[str, Any]]] = {
     "bert-answers": ("bert", "QuestionAnswering", "QUESTION_ANS", ["query"], {}),
     "bert-features": ("bert", "", "FEATURE_EXTRACTION", ["query"], {}),
     "bert-masked": ("bert-masked", "MaskedLM", None, ["query"], {}),
+    "bert-masked-biases": ("bert-masked", "MaskedLM", None, ["query"], {"bias": "all"}),
     "distilbert-texts": ("distilbert", "SequenceClassification", "SEQ_CLS", ["q_lin"], {}),
     "roberta-texts": ("roberta", "SequenceClassification", "SEQ_CLS", ["query"], {}),
     "mpnet-texts": ("mpnet", "SequenceClassification", "SEQ_CLS", ["q"], {}),

@@ -1,6 +1,6 @@
 //! What PEFT's configuration says beyond an adapter's tensors.
 
-use rekindle_checkpoint::raw::Foreign;
+use rekindle_checkpoint::{Result, raw::Foreign};
 use rekindle_weights::peft::{self, ImportedAdapter};
 
 use crate::{error::full_list, layout::AdapterFiles, weights::Weights};
@@ -10,16 +10,19 @@ pub fn read(
     files: &AdapterFiles,
     weights: &Weights,
     foreign: &mut Foreign,
-) -> Option<ImportedAdapter> {
-    foreign.add_extra(peft::CONFIG_EXTRA.into(), files.config.clone());
-    let adapter = ImportedAdapter::new(&files.config, &files.metadata, weights.named_shapes())?;
-    let lora = adapter.settings.lora.as_ref()?;
+) -> Result<ImportedAdapter> {
+    let shapes = weights.named_shapes();
+    let adapter = ImportedAdapter::new(&files.config_text, &files.metadata, shapes, &files.names)?;
+    for (name, value) in &adapter.extras {
+        foreign.add_extra(name.clone(), value.clone());
+    }
+    let Some(lora) = &adapter.settings.lora else { return Ok(adapter) };
     if !lora.unsupported.is_empty() {
         let names = full_list(&lora.unsupported);
         foreign
             .notes
             .push(format!("`Lora` lacks the adapter's {names}, so it cannot go on with it"));
-        return Some(adapter);
+        return Ok(adapter);
     }
 
     let (alpha, dropout) = (lora.alpha, lora.dropout);
@@ -34,5 +37,5 @@ pub fn read(
         let note = "the source does not record its base's content, so the program's is not checked";
         foreign.notes.push(note.into());
     }
-    Some(adapter)
+    Ok(adapter)
 }

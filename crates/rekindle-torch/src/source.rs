@@ -176,7 +176,8 @@ impl Source {
                 self.add_training_state(&layout, optimizer, &weights, &mut parts, &mut foreign)?;
         }
         let adapter_files = layout.adapter_files(&choice.weights.path);
-        let adapter = adapter_files.and_then(|files| adapter::read(files, &weights, &mut foreign));
+        let adapter =
+            adapter_files.map(|files| adapter::read(files, &weights, &mut foreign)).transpose()?;
         weights.add_to(&mut foreign, adapter, trained.as_ref());
 
         syvain::add_run(&layout.root, &mut foreign)?;

@@ -15,6 +15,8 @@ pub struct Provenance {
     pub(crate) base: Option<BaseRecord>,
     /// Only of an adapter that is as PEFT saved it.
     pub(crate) peft: Option<peft::Config>,
+    /// Whether that adapter's folder had a tokenizer, which the checkpoint does not hold.
+    pub(crate) has_own_tokenizer: bool,
 }
 
 impl Provenance {
@@ -24,16 +26,16 @@ impl Provenance {
         inputs: &InputRecords,
         extras: &BTreeMap<String, Json>,
     ) -> Self {
-        // `Lora` always has a target.
-        let is_imported = |lora: &LoraSettings| lora.targets.is_empty();
         let peft = extras
             .get(peft::CONFIG_EXTRA)
-            .filter(|_| settings.lora.as_ref().is_some_and(is_imported))
-            .and_then(|config| peft::Config::new(config.clone()));
+            .filter(|_| settings.lora.as_ref().is_some_and(LoraSettings::is_imported))
+            .and_then(|config| config.as_object().cloned())
+            .map(peft::Config::new);
+        let has_own_tokenizer = peft.is_some() && extras.contains_key(peft::TOKENIZER_EXTRA);
         let base = BaseRecord::find_in(inputs)
             .or_else(|| record_from_settings(&settings))
             .or_else(|| record_from_peft(peft.as_ref()?));
-        Self { settings, base, peft }
+        Self { settings, base, peft, has_own_tokenizer }
     }
 
     /// The base that the model was built from, as far as that is known.

@@ -76,4 +76,9 @@ impl LoraSettings {
     pub fn new(alpha: f64, dropout: f32) -> Self {
         Self { alpha, dropout, ..Self::default() }
     }
+
+    /// `Lora` always has a target, so settings with none are those of an adapter as PEFT saved it.
+    pub(crate) fn is_imported(&self) -> bool {
+        self.targets.is_empty()
+    }
 }

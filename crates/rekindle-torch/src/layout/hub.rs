@@ -33,6 +33,10 @@ pub struct Hub {
 #[derive(Debug)]
 pub struct AdapterFiles {
     pub config: Json,
+    /// It has the order of the keys, which `config` lacks.
+    pub config_text: String,
+    /// All the files in the folder.
+    pub names: BTreeSet<String>,
     /// That of the safetensors file.
     pub metadata: HashMap<String, String>,
 }
@@ -67,8 +71,11 @@ pub fn read(
     if let Some(weights) = sets.get(ADAPTER_KEY)
         && reader.unread.remove(ADAPTER_CONFIG)
     {
+        let config = File::open(folder, ADAPTER_CONFIG)?;
         hub.adapter = Some(AdapterFiles {
-            config: read_json(&File::open(folder, ADAPTER_CONFIG)?)?,
+            config: read_json(&config)?,
+            config_text: read_text(&config)?,
+            names: names.clone(),
             metadata: archive::metadata(&File::open(folder, weights)?)?,
         });
     }

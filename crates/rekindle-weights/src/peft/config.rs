@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use regex_lite::Regex;
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
+use super::{patterns::Patterns, selects};
 use crate::{LoraSettings, Task};
 
 /// What does not change how a saved adapter computes, or is seen in its tensors, or is read below.
@@ -27,16 +28,15 @@ const DEFAULT: f64 = 8.;
 #[derive(Clone, Debug)]
 pub struct Config {
     json: Json,
-    /// The layers with an alpha of their own, of which the first that matches counts. `None` if a
-    /// pattern cannot be read.
-    alpha_patterns: Option<Vec<(Regex, f64)>>,
+    /// `None` if they cannot be read.
+    alpha_patterns: Option<Patterns>,
 }
 
 impl Config {
-    /// Returns `None` unless `json` is an object.
-    pub fn new(json: Json) -> Option<Self> {
-        let alpha_patterns = parse_patterns(&json["alpha_pattern"]);
-        json.is_object().then_some(Self { json, alpha_patterns })
+    pub fn new(fields: Map<String, Json>) -> Self {
+        let json = Json::Object(fields);
+        let alpha_patterns = Patterns::new(json["alpha_pattern"].as_object().into_iter().flatten());
+        Self { json, alpha_patterns }
     }
 
     pub fn json(&self) -> &Json {
@@ -62,14 +62,37 @@ impl Config {
         self.json[TRANSPOSED] == true
     }
 
-    /// The alpha with which `alpha / rank` is a layer's scale.
-    pub fn alpha_of(&self, layer: &str, rank: usize) -> f64 {
-        let mut patterns = self.alpha_patterns.iter().flatten();
-        let own = patterns.find(|(pattern, _)| pattern.is_match(layer));
-        self.effective_alpha(
-            own.map_or(self.number("lora_alpha"), |(_, alpha)| *alpha),
-            rank as f64,
-        )
+    /// The alpha with which `alpha / rank` is a layer's scale. `None` if patterns disagree on it.
+    pub fn alpha_of(&self, layer: &str, rank: usize) -> Option<f64> {
+        let patterns =
+            self.alpha_patterns.as_ref().filter(|patterns| !patterns.is_ambiguous(layer))?;
+        let own = patterns.first(layer).and_then(Json::as_f64);
+        Some(self.effective_alpha(own.unwrap_or(self.number("lora_alpha")), rank as f64))
+    }
+
+    /// False if PEFT would give this layer no adapter, whatever tensors the file has for it.
+    pub fn adapts(&self, layer: &str) -> bool {
+        // PEFT then adapts the layers that are tied to a target too.
+        if self.json["ensure_weight_tying"] == true {
+            return true;
+        }
+        let is_targeted = names_layer(&self.json["target_modules"], layer).unwrap_or(true);
+        let is_excluded = names_layer(&self.json["exclude_modules"], layer).unwrap_or(false);
+        is_targeted && !is_excluded && self.is_in_chosen_block(layer)
+    }
+
+    fn is_in_chosen_block(&self, layer: &str) -> bool {
+        let chosen = match &self.json["layers_to_transform"] {
+            Json::Array(blocks) if !blocks.is_empty() => blocks.as_slice(),
+            block @ Json::Number(_) => std::slice::from_ref(block),
+            _ => return true,
+        };
+        let is_named_whole = self.json["target_modules"]
+            .as_array()
+            .is_some_and(|targets| targets.contains(&layer.into()));
+        let numbers =
+            Vec::from_iter(layer.split('.').filter_map(|segment| segment.parse::<u64>().ok()));
+        is_named_whole || numbers.iter().any(|number| chosen.contains(&(*number).into()))
     }
 
     /// The settings that a program has if it gives the same adapters with `Lora`. `ranks` has each
@@ -80,7 +103,7 @@ impl Config {
         let mut settings = LoraSettings::new(alpha, dropout);
         for (layer, rank) in ranks {
             let own = self.alpha_of(super::without_prefix(layer), *rank);
-            if own != alpha {
+            if let Some(own) = own.filter(|own| *own != alpha) {
                 settings.alphas.insert((*layer).to_owned(), own);
             }
         }
@@ -123,14 +146,17 @@ impl Config {
     }
 }
 
-fn parse_patterns(patterns: &Json) -> Option<Vec<(Regex, f64)>> {
-    let mut parsed = Vec::new();
-    for (pattern, alpha) in patterns.as_object().into_iter().flatten() {
-        // PEFT matches a pattern with the end of a layer's name, after a dot.
-        let regex = Regex::new(&format!(r"^(.*\.)?({pattern})$")).ok()?;
-        parsed.push((regex, alpha.as_f64()?));
+/// Whether a list of endings, or a regular expression, names a layer. `None` if it is neither.
+fn names_layer(names: &Json, layer: &str) -> Option<bool> {
+    match names {
+        Json::Array(endings) => {
+            Some(endings.iter().filter_map(Json::as_str).any(|ending| selects(ending, layer)))
+        }
+        Json::String(pattern) if pattern != "all-linear" => {
+            Some(Regex::new(&format!("^({pattern})$")).ok()?.is_match(layer))
+        }
+        _ => None,
     }
-    Some(parsed)
 }
 
 fn is_set(value: &Json) -> bool {

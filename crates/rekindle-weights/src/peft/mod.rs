@@ -3,9 +3,11 @@
 mod config;
 mod import;
 mod names;
+mod patterns;
 
 pub(crate) use config::Config;
-pub use import::{CONFIG_EXTRA, ImportedAdapter};
+pub use import::ImportedAdapter;
+pub(crate) use import::{CONFIG_EXTRA, TOKENIZER_EXTRA};
 pub use names::{
     DOWN_MODULE, LayerKind, Matrix, PREFIX, UP_MODULE, is_adapter, selects, without_prefix,
 };
