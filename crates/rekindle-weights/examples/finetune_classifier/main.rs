@@ -18,7 +18,7 @@ use rekindle::{
     nn::{Lora, loss::cross_entropy},
     prelude::*,
     train::check_gradients,
-    weights::file_name,
+    weights::{Task, file_name},
 };
 use serde_json::json;
 
@@ -118,7 +118,7 @@ fn finetune(args: &Args) -> Result<ExitCode> {
         return Ok(StopSignal::EXIT_CODE.into());
     }
 
-    let options = ExportOptions::new().labels(&data.labels);
+    let options = ExportOptions::new().task(Task::SequenceClassification).labels(&data.labels);
     let exported = store.checkpoint(&Pick::Head)?.export_merged(&args.out, &base, &options)?;
     note(format_args!("Exported to {}", args.out.display()));
     for line in exported.notes {

@@ -1,6 +1,6 @@
 //! The files that lie beside a model's weights, and that loaders read with them.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use serde::Deserialize;
 use serde_json::Value as Json;
@@ -15,7 +15,7 @@ use crate::{
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// These decide which tokens a text becomes. `tokenizer.json` is last, so that a download which
 /// has it has the others too.
-pub const TOKENIZER_FILES: [&str; 12] = [
+pub const TOKENIZER_FILES: [&str; 16] = [
     CHAT_TEMPLATE,
     "chat_template.json",
     "tokenizer_config.json",
@@ -27,6 +27,10 @@ pub const TOKENIZER_FILES: [&str; 12] = [
     "tokenizer.model",
     "spiece.model",
     "sentencepiece.bpe.model",
+    "spm.model",
+    "source.spm",
+    "target.spm",
+    "tekken.json",
     "tokenizer.json",
 ];
 const MODULES: &str = "modules.json";
@@ -68,6 +72,27 @@ pub fn module_files(folder: &Path) -> Result<Vec<String>> {
     Ok(files)
 }
 
+/// The files that have no fixed names: further chat templates, and the code of a model that
+/// transformers does not have.
+pub fn further_files(folder: &Path) -> Result<Vec<String>> {
+    let names_in = |subfolder: &str, ending: &str| {
+        let entries =
+            fs::read_dir(folder.join(".").join(subfolder)).into_iter().flatten().flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        Vec::from_iter(
+            names.filter(|name| name.ends_with(ending)).map(|name| format!("{subfolder}{name}")),
+        )
+    };
+    let mut files = names_in("additional_chat_templates/", ".jinja");
+    for name in [CONFIG, "tokenizer_config.json"] {
+        let path = folder.join(name);
+        if path.exists() && text::read(path)?.contains("\"auto_map\"") {
+            files.extend(names_in("", ".py"));
+        }
+    }
+    Ok(files)
+}
+
 /// The hashes of the configuration and of the tokenizer's files, by name. They do not depend on
 /// line endings, or on how the configuration is laid out.
 pub fn identify(folder: &Path) -> Result<BTreeMap<String, String>> {
@@ -75,7 +100,7 @@ pub fn identify(folder: &Path) -> Result<BTreeMap<String, String>> {
     for name in [CONFIG].into_iter().chain(TOKENIZER_FILES) {
         let path = folder.join(name);
         let Some(bytes) = text::read_if_present(&path)? else { continue };
-        let content = if name.ends_with(".model") {
+        let content = if name.ends_with(".model") || name.ends_with(".spm") {
             bytes
         } else {
             let text = text::decode(&bytes, format_args!("{path:?}"))?.replace("\r\n", "\n");

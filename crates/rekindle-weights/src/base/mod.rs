@@ -6,7 +6,7 @@ mod record;
 mod tensor;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -120,6 +120,10 @@ impl Base {
     /// that head, even if the configuration says that the two are tied.
     pub fn has_own_head(&self) -> bool {
         self.architecture.as_ref().is_some_and(|architecture| architecture.has_own_head)
+    }
+
+    pub(crate) fn weight_files(&self) -> BTreeSet<&Path> {
+        self.tensors.values().map(|tensor| &*tensor.file).collect()
     }
 
     /// The folder that its files are in.

@@ -8,7 +8,7 @@ use super::{
     ExportOptions, Exported, TrainedModel,
     destination::Destination,
     entry::{Change, Entry},
-    served_config::ServedConfig,
+    served_config::{Labels, ServedConfig},
     ties::{Head, Tie},
     tuning::Tuning,
     writer::{self, Companions, Content},
@@ -57,23 +57,38 @@ impl TrainedModel<'_> {
         name_for_class(&tuning, class.is_some(), &mut entries);
 
         let dtype = options.dtype.unwrap_or_else(|| self.lossless_dtype(&tuning, &mut notes));
-        let labels = labels_of(&tuning, &entries, options)?;
+        let labels = new_labels(&tuning, &entries, &options.labels)?;
         let config = ServedConfig { dtype, class, is_untied, labels };
         let companions = read_companions(base, &config, &mut notes)?;
 
+        notes.extend(self.tokenizer_note(base, &companions));
+
         let entries = entries.into_values().map(|entry| entry.cast(Some(dtype))).collect();
-        let content = Content { entries, companions: Some(companions), base: None };
+        let content =
+            Content { entries, companions: Some(companions), stamped_base: None, base: Some(base) };
         let mut exported = writer::write(self, content, &destination, options.max_shard_size)?;
-        exported.notes.append(&mut notes);
+        // Only now is it known which files were an earlier export's.
         for name in TOKENIZER_FILES.into_iter().chain(SERVING_FILES) {
             let path = folder.as_ref().join(name);
-            if path.exists() && !exported.files.contains(&path) {
-                exported
-                    .notes
-                    .push(format!("{path:?} is not the base's, and loaders will take it"));
+            if path.exists() && !base.folder().join(name).exists() {
+                notes.push(format!("{path:?} is not the base's, and loaders will take it"));
             }
         }
+        exported.notes.append(&mut notes);
         Ok(exported)
+    }
+
+    fn tokenizer_note(&self, base: &Base, companions: &Companions) -> Option<String> {
+        let has_tokenizer = TOKENIZER_FILES.iter().any(|name| companions.contains_key(*name));
+        let takes_tokens =
+            base.architecture.as_ref().is_some_and(|found| found.vocab_size.is_some());
+        if self.provenance.has_own_tokenizer {
+            let note = "the adapter's folder had a tokenizer, which was not imported; if training changed \
+                        it or its chat template, copy those files over the base's in this folder";
+            return Some(note.into());
+        }
+        (takes_tokens && !has_tokenizer)
+            .then(|| "the base has no tokenizer, so this folder has none".into())
     }
 
     /// Gives a tied model the head that it was trained with. Returns whether that ends the tie.
@@ -162,8 +177,8 @@ fn add_adapters<'a>(tuning: &Tuning<'a>, entries: &mut Entries<'a>, base: &Base)
 
 /// The base's names stay, unless a head now lies beside a body that was saved without one.
 fn name_for_class(tuning: &Tuning, has_new_class: bool, entries: &mut Entries) {
-    let has_new_head = entries.keys().any(|key| is_head(key) && !tuning.base.contains_key(key));
-    let is_renamed = has_new_class || (has_new_head && tuning.task == Some(Task::CausalLm));
+    let has_added_head = entries.keys().any(|key| is_head(key) && !tuning.base.contains_key(key));
+    let is_renamed = has_new_class || (has_added_head && tuning.task == Some(Task::CausalLm));
     if let Some(family) = tuning.family.filter(|_| is_renamed) {
         for (key, entry) in entries {
             entry.name = family.name_beside_head(key);
@@ -171,24 +186,22 @@ fn name_for_class(tuning: &Tuning, has_new_class: bool, entries: &mut Entries) {
     }
 }
 
-/// How many labels a classifier has, and the names that were given for them.
-fn labels_of<'o>(
-    tuning: &Tuning,
-    entries: &Entries,
-    options: &'o ExportOptions,
-) -> Result<Option<(usize, &'o [String])>> {
-    let names = options.labels.as_slice();
-    let classifies = |task: &Task| task.has_new_head() && *task != Task::QuestionAnswering;
-    let output = tuning.task.filter(classifies).and_then(|task| tuning.output_weight(task));
-    let count = output.and_then(|key| entries.get(&key)?.shape.first().copied());
-    if !names.is_empty() && count != Some(names.len()) {
+/// A classifier's labels, unless those of the base still hold.
+fn new_labels(tuning: &Tuning, entries: &Entries, given: &[String]) -> Result<Option<Labels>> {
+    let key = tuning.classifier_weight().unwrap_or_default();
+    let count = entries.get(&key).and_then(|weight| weight.shape.first().copied()).unwrap_or(0);
+    let is_new_head = tuning.is_replaced(&key);
+    if given.is_empty() {
+        let names = (0..count).map(|index| format!("LABEL_{index}")).collect();
+        return Ok(is_new_head.then_some(Labels { names, is_new_head }));
+    }
+    if given.len() != count {
         return Err(Error::invalid(format_args!(
-            "{} labels were given, and the model has a classifier with {}; give one for each",
-            names.len(),
-            count.unwrap_or(0)
+            "{} labels were given, and the model has a classifier with {count}; give one for each",
+            given.len()
         )));
     }
-    Ok(count.map(|count| (count, names)))
+    Ok(Some(Labels { names: given.to_vec(), is_new_head }))
 }
 
 fn read_companions(
@@ -204,6 +217,7 @@ fn read_companions(
         notes.push(format!("the base has no {CONFIG}, which `from_pretrained` needs"));
     }
     let mut names = companions::module_files(base.folder())?;
+    names.extend(companions::further_files(base.folder())?);
     names.extend(TOKENIZER_FILES.into_iter().chain(SERVING_FILES).map(String::from));
     for name in names {
         if let Some(bytes) = text::read_if_present(&base.folder().join(&name))? {

@@ -53,7 +53,7 @@ impl TrainedModel<'_> {
                 entries.push(Entry::stored(name, spec).cast(options.dtype));
             }
         }
-        let content = Content { entries, companions: None, base: None };
+        let content = Content { entries, companions: None, stamped_base: None, base: None };
         let mut exported = writer::write(self, content, &destination, options.max_shard_size)?;
         if has_adapters {
             let note = format!("transformers would ignore the adapters in this file; {REMEDY}");

@@ -7,16 +7,21 @@ use serde_json::{Map, Value as Json, json};
 
 use crate::{Error, Result, text};
 
-pub struct ServedConfig<'a> {
+pub struct ServedConfig {
     pub dtype: DType,
     /// Only if it is another than the base's.
     pub class: Option<String>,
     pub is_untied: bool,
-    /// How many labels a classifier has, and their names if those were given.
-    pub labels: Option<(usize, &'a [String])>,
+    pub labels: Option<Labels>,
 }
 
-impl ServedConfig<'_> {
+pub struct Labels {
+    pub names: Vec<String>,
+    /// Whether the classifier was trained from scratch, and not from one of the base's.
+    pub is_new_head: bool,
+}
+
+impl ServedConfig {
     /// The text of the base's configuration, with these changes.
     pub fn apply_to(&self, path: &Path) -> Result<String> {
         let mut fields: Map<String, Json> = serde_json::from_str(&text::read(path)?)
@@ -29,8 +34,8 @@ impl ServedConfig<'_> {
         if let Some(class) = &self.class {
             fields.insert("architectures".into(), json!([class]));
         }
-        if let Some((count, names)) = self.labels {
-            set_labels(&mut fields, count, names);
+        if let Some(labels) = &self.labels {
+            set_labels(&mut fields, labels);
         }
         Ok(format!("{:#}\n", Json::Object(fields)))
     }
@@ -54,20 +59,18 @@ impl ServedConfig<'_> {
     }
 }
 
-/// The base's labels stay if they are as many, and no others were given.
-fn set_labels(fields: &mut Map<String, Json>, count: usize, names: &[String]) {
-    let own = fields.get("id2label").and_then(Json::as_object);
-    if names.is_empty() && own.is_some_and(|own| own.len() == count) {
-        return;
-    }
+fn set_labels(fields: &mut Map<String, Json>, labels: &Labels) {
     let mut id_to_label = Map::new();
     let mut label_to_id = Map::new();
-    for id in 0..count {
-        let label = names.get(id).cloned().unwrap_or_else(|| format!("LABEL_{id}"));
+    for (id, label) in labels.names.iter().enumerate() {
         id_to_label.insert(id.to_string(), json!(label));
-        label_to_id.insert(label, json!(id));
+        label_to_id.insert(label.clone(), json!(id));
     }
     fields.remove("num_labels");
     fields.insert("id2label".into(), id_to_label.into());
     fields.insert("label2id".into(), label_to_id.into());
+    // It chooses between softmax, sigmoid and neither, for the head that the base had.
+    if labels.is_new_head {
+        fields.remove("problem_type");
+    }
 }

@@ -1,10 +1,6 @@
 //! A base whose head is tied to its embedding, where training may have parted the two.
 
-use super::{
-    TrainedModel,
-    entry::{Entry, Origin},
-    tuning::Tuning,
-};
+use super::{TrainedModel, entry::Entry, tuning::Tuning};
 use crate::{
     Error, Result, Task,
     transformers::{LM_HEAD, is_embedding, is_lm_head},
@@ -42,26 +38,33 @@ impl Tie {
         else {
             return Ok(None);
         };
-        let embeddings = Vec::from_iter(tuning.base.keys().filter(|key| is_embedding(key)));
+        let embeddings = find_embeddings(tuning, architecture.vocab_size);
         let changed = Vec::from_iter(tuning.weights.keys().chain(tuning.adapters.keys()));
         if architecture.is_encoder_decoder || embeddings.len() > 1 {
             // Several tables share one tensor there, under names that differ between families.
-            return match changed.iter().find(|key| is_embedding(key) || is_lm_head(key)) {
+            return match changed.iter().find(|key| embeddings.contains(key) || is_lm_head(key)) {
                 Some(key) => Err(cannot_part(key)),
                 None => Ok(None),
             };
         }
         let Some(&embedding_key) = embeddings.first() else { return Ok(None) };
         let mut keys = tuning.base.keys().chain(changed);
-        let head_key = keys.find(|key| is_lm_head(key)).map_or(LM_HEAD, String::as_str);
+        let named_head = keys.find(|key| is_lm_head(key));
+        let head_key = named_head.map_or(LM_HEAD, String::as_str);
 
-        let is_decoder = tuning.family.is_none_or(|family| family.is_decoder);
+        // Another family's head may have any name, unless its body is laid out as Llama's.
+        let has_usual_head = match tuning.family {
+            Some(family) => family.is_decoder,
+            None => named_head.is_some() || embedding_key == "model.embed_tokens.weight",
+        };
         Ok(Some(Self {
             embedding_key: embedding_key.clone(),
             head_key: head_key.to_owned(),
             head: find_head(tuning, embedding_key, head_key, architecture.has_own_head)?,
             base_has_own_head: architecture.has_own_head,
-            can_be_parted: tuning.task == Some(Task::CausalLm) && is_decoder && head_key == LM_HEAD,
+            can_be_parted: tuning.task == Some(Task::CausalLm)
+                && has_usual_head
+                && head_key == LM_HEAD,
         }))
     }
 
@@ -83,20 +86,33 @@ impl Tie {
         if keys.iter().any(|key| tuning.adapters.contains_key(*key)) {
             return Ok(false);
         }
-        let origins = keys.map(|key| tuning.weights.get(key).map(|weight| weight.origin));
-        Ok(match (self.head, origins) {
-            (Head::Stored, [Some(Origin::Stored(embedding)), Some(Origin::Stored(head))]) => {
-                model.hash_of(embedding)? == model.hash_of(head)?
+        let is_embedding_stored = tuning.weights.contains_key(&self.embedding_key);
+        Ok(match self.head {
+            Head::Stored => {
+                tuning.have_equal_weights(model, &self.embedding_key, &self.head_key)?
             }
-            (Head::StoredEmbedding, _) | (Head::BaseEmbedding, [None, _]) => true,
-            (Head::OfBase, [None, _]) => !self.base_has_own_head,
-            _ => false,
+            Head::OfBase => !is_embedding_stored && !self.base_has_own_head,
+            Head::StoredEmbedding => true,
+            Head::BaseEmbedding => !is_embedding_stored,
         })
     }
 
     pub fn check_can_be_parted(&self) -> Result<()> {
         if self.can_be_parted { Ok(()) } else { Err(cannot_part(&self.embedding_key)) }
     }
+}
+
+/// The keys of the base's tables of tokens, but for a head under a known name. In another family's
+/// base, any matrix with a row for each token may be one.
+fn find_embeddings<'t>(tuning: &'t Tuning, vocab_size: Option<usize>) -> Vec<&'t String> {
+    let mut keys = Vec::new();
+    for (key, entry) in &tuning.base {
+        let has_row_per_token = matches!(entry.shape[..], [rows, _] if Some(rows) == vocab_size);
+        if is_embedding(key) || (tuning.family.is_none() && has_row_per_token && !is_lm_head(key)) {
+            keys.push(key);
+        }
+    }
+    keys
 }
 
 fn find_head(tuning: &Tuning, embedding: &str, head: &str, has_own_head: bool) -> Result<Head> {
@@ -127,7 +143,7 @@ fn find_head(tuning: &Tuning, embedding: &str, head: &str, has_own_head: bool) -
 fn cannot_part(key: &str) -> Error {
     Error::invalid(format_args!(
         "training has changed one side of the tie between {key:?} and the model's other tables, and \
-         rekindle can untie those only in a causal language model; leave the tied layers frozen, or \
+         rekindle cannot untie those in this class; leave the tied layers frozen, or \
          give `--task custom` and load the export with your own code"
     ))
 }

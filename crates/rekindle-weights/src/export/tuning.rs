@@ -10,9 +10,9 @@ use super::{
     entry::{Adapter, Entry},
 };
 use crate::{
-    Base, Error, Result, Task,
-    peft::{self, LayerKind, Matrix},
-    transformers::{Architecture, Family, LM_HEAD, is_head, is_lm_head},
+    Base, Error, LoraSettings, Result, Task,
+    peft::{self, Matrix},
+    transformers::{Architecture, Family, is_head},
 };
 
 /// What PEFT puts into the names of an adapted layer's own tensors.
@@ -54,7 +54,7 @@ impl<'a> Tuning<'a> {
             architecture,
             family: architecture.and_then(Architecture::family),
             task: None,
-            is_imported: lora.is_some_and(|lora| lora.targets.is_empty()),
+            is_imported: lora.is_some_and(LoraSettings::is_imported),
             weights: BTreeMap::new(),
             in_place: BTreeSet::new(),
             adapters: BTreeMap::new(),
@@ -74,6 +74,9 @@ impl<'a> Tuning<'a> {
                 None => tuning.add_weight(model, name, spec)?,
             }
         }
+        if base.is_some() {
+            tuning.drop_bias_alias(model)?;
+        }
         let imported_task = || provenance.peft.as_ref()?.task();
         tuning.task = task.or_else(imported_task).or_else(|| tuning.infer_task());
         Ok(tuning)
@@ -84,6 +87,48 @@ impl<'a> Tuning<'a> {
         self.family.map_or_else(|| name.to_owned(), |family| family.key(name))
     }
 
+    /// PEFT may have wrapped a class with a head, where the base is a body without that class's prefix.
+    fn stored_key(&self, name: &str) -> String {
+        let key = self.key(name);
+        let may_have_prefix = self.is_imported && self.family.is_none() && !is_head(&key);
+        match key.split_once('.') {
+            Some((_, in_body))
+                if may_have_prefix
+                    && !self.base.contains_key(&key)
+                    && self.base.contains_key(in_body) =>
+            {
+                in_body.to_owned()
+            }
+            _ => key,
+        }
+    }
+
+    /// A masked language model's output bias has two names, and the base's files only one of them.
+    fn drop_bias_alias(&mut self, model: &TrainedModel) -> Result<()> {
+        let is_alias =
+            |key: &&String| key.ends_with("decoder.bias") && !self.base.contains_key(*key);
+        let Some(alias) = self.weights.keys().find(is_alias).cloned() else { return Ok(()) };
+        let own = alias.replace("decoder.bias", "bias");
+        if self.have_equal_weights(model, &alias, &own)? {
+            self.weights.remove(&alias);
+        }
+        Ok(())
+    }
+
+    /// Whether both are stored, with the same bytes.
+    pub fn have_equal_weights(
+        &self,
+        model: &TrainedModel,
+        left: &str,
+        right: &str,
+    ) -> Result<bool> {
+        let stored_name = |key| self.weights.get(key)?.stored_names().pop();
+        let (Some(left), Some(right)) = (stored_name(left), stored_name(right)) else {
+            return Ok(false);
+        };
+        Ok(model.hash_of(left)? == model.hash_of(right)?)
+    }
+
     fn add_weight(&mut self, model: &TrainedModel, name: &'a str, spec: &TensorSpec) -> Result<()> {
         if self.is_imported && WRAPPER_PARTS.iter().any(|part| name.contains(part)) {
             return Ok(());
@@ -91,7 +136,7 @@ impl<'a> Tuning<'a> {
         let is_in_place = self.is_imported && name.contains(BASE_LAYER);
         let unwrapped = if is_in_place { name.replace(BASE_LAYER, ".") } else { name.to_owned() };
         let name_in_base = model.provenance.settings.name_in_base(&unwrapped);
-        let key = self.key(name_in_base);
+        let key = self.stored_key(name_in_base);
         if is_in_place {
             self.in_place.insert(key.clone());
         }
@@ -108,7 +153,7 @@ impl<'a> Tuning<'a> {
         }
         let weight = format!("{}.weight", matrix.layer);
         let name_in_base = model.provenance.settings.name_in_base(&weight);
-        let key = self.key(name_in_base);
+        let key = self.stored_key(name_in_base);
 
         let says_transposed =
             model.provenance.peft.as_ref().is_some_and(peft::Config::has_transposed_weights);
@@ -120,140 +165,6 @@ impl<'a> Tuning<'a> {
             Some(_) => Err(read_twice(name_in_base)),
             None => Ok(()),
         }
-    }
-
-    /// The base's own task, unless the model has the family's head for labelling a text.
-    fn infer_task(&self) -> Option<Task> {
-        let own = self.architecture?.task();
-        let has_classifier = self
-            .output_weight(Task::SequenceClassification)
-            .is_some_and(|key| self.weights.contains_key(&key));
-        if has_classifier && !own.is_some_and(Task::has_new_head) {
-            return Some(Task::SequenceClassification);
-        }
-        own
-    }
-
-    /// The key of the weight that gives a task's logits.
-    pub fn output_weight(&self, task: Task) -> Option<String> {
-        let layer = self.family?.head_layers(task).last()?;
-        Some(format!("{layer}.weight"))
-    }
-
-    /// The layers that the served class runs after the body.
-    pub fn head_layers(&self) -> &'static [&'static str] {
-        self.family.zip(self.task).map_or(&[], |(family, task)| family.head_layers(task))
-    }
-
-    pub fn is_in_served_head(&self, key: &str) -> bool {
-        let layer = key.rsplit_once('.').map_or(key, |(layer, _)| layer);
-        self.head_layers().contains(&layer)
-    }
-
-    /// The class that serves it, if that is another than the base's. Any class gives hidden states.
-    pub fn new_class(&self) -> Result<Option<String>> {
-        let (Some(architecture), Some(task)) = (self.architecture, self.task) else {
-            return Ok(None);
-        };
-        let keeps_class = matches!(task, Task::Custom | Task::FeatureExtraction);
-        if keeps_class || architecture.task() == Some(task) {
-            return Ok(None);
-        }
-        match self.family.and_then(|family| family.class(task)) {
-            Some(class) => Ok(Some(class)),
-            None => Err(Error::invalid(format_args!(
-                "rekindle does not know the class of a {:?} model for {}; give `--task custom`, and \
-                 load the export with your own code",
-                architecture.model_type,
-                task.name()
-            ))),
-        }
-    }
-
-    /// Refuses a model that has other layers than the class which is to serve it.
-    pub fn check_fits_class(&self) -> Result<()> {
-        if self.architecture.is_none() || self.task == Some(Task::Custom) {
-            return Ok(());
-        }
-        let has_new_class = self.new_class()?.is_some();
-        for (key, weight) in &self.weights {
-            let is_kept_from_base = self.base.contains_key(key) && !(has_new_class && is_head(key));
-            let may_be_tied = is_lm_head(key) && !self.task.is_some_and(Task::has_new_head);
-            if !is_kept_from_base && !may_be_tied && !self.is_in_served_head(key) {
-                return Err(self.other_layers("has no place for", &weight.name));
-            }
-        }
-        for layer in self.head_layers() {
-            let key = format!("{layer}.weight");
-            let is_unused = self.unused.as_ref().is_some_and(|unused| unused.contains(&key));
-            let is_from_base = self.base.contains_key(&key) && !is_unused;
-            let is_present = is_from_base || self.weights.contains_key(&key);
-            // A model may train the body alone, and leave the base's head as it is.
-            let is_excused = key == LM_HEAD
-                && (!has_new_class || self.architecture.is_some_and(|found| found.is_tied));
-            if !is_present && !is_excused {
-                return Err(self.other_layers("uses a layer that the trained model lacks,", layer));
-            }
-        }
-        Ok(())
-    }
-
-    fn other_layers(&self, problem: &str, name: &str) -> Error {
-        let task = self.task.map_or("this base", Task::name);
-        Error::invalid(format_args!(
-            "transformers' class for {task} {problem} {name:?}, so it would compute something else; \
-             name the layers as that class does, give the right `--task`, or give `--task custom` \
-             and load the export with your own code"
-        ))
-    }
-}
-
-impl TrainedModel<'_> {
-    /// The adapter that `matrix` is part of.
-    pub(super) fn adapter(&self, matrix: Matrix) -> Result<Adapter<'_>> {
-        let Matrix { layer, kind, .. } = matrix;
-        let find = |ending: &str| self.tensors.get_key_value(&format!("{layer}.{ending}"));
-        let not_a_pair = || {
-            Error::invalid(format_args!("the adapter of {layer:?} is not two matrices that fit"))
-        };
-        let (down, down_spec) = find(kind.down()).ok_or_else(not_a_pair)?;
-        let (up, up_spec) = find(kind.up()).ok_or_else(not_a_pair)?;
-        let (&[rank, inputs], &[outputs, up_rank]) = (&down_spec.shape[..], &up_spec.shape[..])
-        else {
-            return Err(not_a_pair());
-        };
-        if rank != up_rank || rank == 0 {
-            return Err(not_a_pair());
-        }
-        Ok(Adapter {
-            kind,
-            down,
-            up,
-            rank,
-            scale: self.alpha_of(layer, rank)? / rank as f64,
-            product_shape: [outputs, inputs],
-            is_transposed: kind == LayerKind::Embedding,
-        })
-    }
-
-    fn alpha_of(&self, layer: &str, rank: usize) -> Result<f64> {
-        let Some(lora) = &self.provenance.settings.lora else {
-            return Err(Error::invalid(
-                "the checkpoint does not say how its adapters are applied; export their tensors \
-                 with `--trainable-only`",
-            ));
-        };
-        let peft = self.provenance.peft.as_ref();
-        let unmergeable = peft.map_or_else(|| lora.unsupported.clone(), peft::Config::unmergeable);
-        if !unmergeable.is_empty() {
-            return Err(Error::invalid(format_args!(
-                "the adapter uses {unmergeable:?}, which rekindle does not implement; merge it with PEFT"
-            )));
-        }
-        Ok(match peft {
-            Some(config) => config.alpha_of(peft::without_prefix(layer), rank),
-            None => lora.alphas.get(layer).copied().unwrap_or(lora.alpha),
-        })
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
     staged::{self, Staged},
 };
 use crate::{
-    Result,
+    Base, Result,
     base::companions,
     stamp::{Stamp, StampedBase},
 };
@@ -24,9 +24,11 @@ pub type Companions = BTreeMap<String, Vec<u8>>;
 
 pub struct Content<'a> {
     pub entries: Vec<Entry<'a>>,
-    /// `None` leaves the rest of the folder to the user.
+    /// `None` for weights that stand alone.
     pub companions: Option<Companions>,
-    pub base: Option<StampedBase>,
+    pub stamped_base: Option<StampedBase>,
+    /// The base that is read, if it is at hand.
+    pub base: Option<&'a Base>,
 }
 
 /// Writes the tensors as one file or as shards, and the companions beside them.
@@ -36,21 +38,23 @@ pub fn write(
     destination: &Destination,
     max_shard_size: Option<u64>,
 ) -> Result<Exported> {
-    let Content { mut entries, companions, base } = content;
+    let Content { mut entries, companions, stamped_base, base } = content;
     let earlier = EarlierExport::find(destination)?;
-    if let Some(record) = model.provenance.base() {
-        earlier.check_is_not_base(destination, record)?;
+    if let Some(base) = base {
+        earlier.check_is_not_in(base)?;
+    } else if let Some(hash) = model.provenance.base().and_then(|record| record.hash.as_deref()) {
+        earlier.check_has_other_hash(destination, hash)?;
     }
-    let outdated = match &companions {
-        Some(companions) => earlier.outdated_companions(destination, companions)?,
-        None => Vec::new(),
-    };
+    if companions.is_none() {
+        earlier.check_stands_alone(destination)?;
+    }
+    let mut companions = companions.unwrap_or_default();
+    let outdated = earlier.settle_companions(destination, &mut companions)?;
     let mut notes = destination.check_rivals()?;
     staged::sweep(&destination.directory);
 
-    let companions = companions.unwrap_or_default();
     let hashes = companions.iter().map(|(name, bytes)| (name.clone(), companions::hash(bytes)));
-    let stamp = Stamp { companions: hashes.collect(), base };
+    let stamp = Stamp { companions: hashes.collect(), base: stamped_base };
     let mut staged = Vec::new();
     for (name, bytes) in &companions {
         let path = destination.out.with_file_name(name);

@@ -14,6 +14,7 @@ pub struct Architecture {
     pub model_type: String,
     pub class: Option<String>,
     pub is_encoder_decoder: bool,
+    pub vocab_size: Option<usize>,
     /// Whether transformers makes the embedding the head too, unless the files have another head.
     pub is_tied: bool,
     /// Whether the files have a head that differs from the embedding.
@@ -36,7 +37,10 @@ impl Architecture {
             (Some((_, head)), Some((_, embedding))) => !head.equals(embedding),
             (head, _) => head.is_some(),
         };
+        let vocab_size =
+            config["vocab_size"].as_u64().or(config["text_config"]["vocab_size"].as_u64());
         Ok(Some(Self {
+            vocab_size: vocab_size.map(|size| size as usize),
             model_type: model_type.to_owned(),
             class: config["architectures"][0].as_str().map(String::from),
             is_encoder_decoder: config["is_encoder_decoder"] == true,

@@ -11,7 +11,10 @@ use candle_nn::VarBuilder;
 use rekindle::{
     checkpoint::{Checkpoint, ErrorKind, ExportOptions},
     nn::{self, Lora},
-    weights::{ModelSettings, Task, peft},
+    weights::{
+        ModelSettings, Task,
+        peft::{self, LayerKind},
+    },
 };
 use serde_json::{Value as Json, json};
 use tempfile::{TempDir, tempdir};
@@ -526,6 +529,106 @@ fn a_head_that_the_served_class_would_not_run_is_refused() -> Result<()> {
     assert_eq!(
         read_json(out.path().join("config.json"))["architectures"],
         json!(["BertForTokenClassification"])
+    );
+    Ok(())
+}
+
+#[test]
+fn a_new_classifier_does_not_inherit_the_meaning_of_the_old_one() -> Result<()> {
+    let (base, out) = (tempdir()?, tempdir()?);
+    let head_weight = Tensor::ones((2, 4), DType::F32, CPU)?;
+    head_weight.save_safetensors("score.weight", base.path().join("model.safetensors"))?;
+    let config = json!({
+        "model_type": "llama",
+        "architectures": ["LlamaForSequenceClassification"],
+        "id2label": { "0": "clean", "1": "toxic" },
+        "problem_type": "multi_label_classification",
+    });
+    fs::write(base.path().join("config.json"), config.to_string())?;
+    for (prefix, label, has_problem_type) in [("", "clean", true), ("new.", "LABEL_0", false)] {
+        let mut params = Params::seeded(1, CPU)
+            .with_base(Base::open(&base)?)
+            .with_pretrained_names(move |name| format!("{prefix}{name}"));
+        nn::linear_no_bias(4, 2, params.builder().pp("score"))?;
+        head(&saved(&mut params)?).export_merged(
+            &out,
+            &Base::open(&base)?,
+            &ExportOptions::new(),
+        )?;
+        let served = read_json(out.path().join("config.json"));
+        assert_eq!(served["id2label"]["0"], label);
+        assert_eq!(served.get("problem_type").is_some(), has_problem_type);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_file_of_the_users_stays_theirs_and_a_folder_export_stays_whole() -> Result<()> {
+    let (base, bare, out) = (base_folder(1)?, sharded_folder(1)?, tempdir()?);
+    fs::copy(base.path().join("tokenizer.json"), out.path().join("tokenizer.json"))?;
+    let merge = |base: &TempDir| -> Result<_> {
+        Ok(head(&USUAL.train(base)?.0).export_merged(
+            &out,
+            &Base::open(base)?,
+            &ExportOptions::new(),
+        )?)
+    };
+    merge(&base)?;
+    let plain = head(&saved(&mut Regression::adamw()?)?)
+        .export(out.path().join("model.safetensors"), &ExportOptions::new());
+    assert!(plain.unwrap_err().to_string().contains("config.json"));
+
+    assert!(merge(&bare)?.notes.concat().contains("tokenizer.json\" is not the base's"));
+    assert_eq!(
+        Vec::from_iter(contents(out.path()).into_keys()),
+        ["model.safetensors", "tokenizer.json"]
+    );
+    Ok(())
+}
+
+/// Imports an adapter of ones for `layer`, as PEFT would have saved it with this configuration.
+fn imported(layer: &str, [outputs, inputs]: [usize; 2], config: Json) -> Result<Checkpoint> {
+    let folder = tempdir()?;
+    let kind = if layer.contains("table") { LayerKind::Embedding } else { LayerKind::Linear };
+    let mut tensors = HashMap::new();
+    for (name, shape) in [(kind.down(), (1, inputs)), (kind.up(), (outputs, 1))] {
+        tensors.insert(
+            format!("{}.{layer}.{name}", peft::PREFIX),
+            Tensor::ones(shape, DType::F32, CPU)?,
+        );
+    }
+    safetensors::save(&tensors, folder.path().join("adapter_model.safetensors"))?;
+    fs::write(folder.path().join("adapter_config.json"), config.to_string())?;
+    let store = Store::memory();
+    rekindle::torch::Source::open(folder.path())?.import(&store, &Default::default())?;
+    Ok(head(&store))
+}
+
+#[test]
+fn an_import_is_refused_where_its_export_would_be_another_model() -> Result<()> {
+    let (base, out) = (base_folder(1)?, tempdir()?);
+    let merge = |checkpoint: &Checkpoint, base: &TempDir| {
+        checkpoint.export_merged(&out, &Base::open(base).unwrap(), &ExportOptions::new())
+    };
+    let refusal = |checkpoint: &Checkpoint, base| merge(checkpoint, base).unwrap_err().to_string();
+    let untargeted = imported("head", [WIDTH; 2], json!({ "target_modules": ["q_proj"] }))?;
+    assert!(refusal(&untargeted, &base).contains("does not target"));
+
+    let causal = imported("head", [WIDTH; 2], json!({ "task_type": "CAUSAL_LM" }))?;
+    let other_task = ExportOptions::new().task(Task::FeatureExtraction);
+    assert!(causal.export_adapter(tempdir()?, None, &other_task).is_err());
+    // It records no base, and each merge into its base would add it again.
+    merge(&causal, &base)?;
+    assert!(refusal(&causal, &out).contains("is the base itself"));
+
+    let unknown = tempdir()?;
+    let table = Tensor::ones((7, 4), DType::F32, CPU)?;
+    table.save_safetensors("body.table.weight", unknown.path().join("model.safetensors"))?;
+    let config =
+        json!({ "model_type": "new", "architectures": ["NewForCausalLM"], "vocab_size": 7 });
+    fs::write(unknown.path().join("config.json"), config.to_string())?;
+    assert!(
+        refusal(&imported("body.table", [4, 7], json!({}))?, &unknown).contains("cannot untie")
     );
     Ok(())
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{AdapterFiles, no_adapters};
 use crate::{
-    Result, Task,
+    Error, Result, Task,
     export::{TrainedModel, entry::Entry, one_scale::OneScale},
     peft::{Config, Matrix},
 };
@@ -14,6 +14,14 @@ pub fn files<'a>(
     config: &Config,
     task: Option<Task>,
 ) -> Result<AdapterFiles<'a>> {
+    if let Some((own, task)) = config.task().zip(task).filter(|(own, task)| own != task) {
+        return Err(Error::invalid(format_args!(
+            "the adapter has the names of the class for {}, so PEFT would not load it for {}; leave \
+             out `--task`",
+            own.name(),
+            task.name()
+        )));
+    }
     let mut files = if config.unmergeable().is_empty() {
         with_one_scale(model, config)?
     } else {

@@ -65,7 +65,8 @@ impl TrainedModel<'_> {
                 ADAPTER_CONFIG.into(),
                 format!("{config:#}\n").into(),
             )])),
-            base: self.stamped_base(),
+            stamped_base: self.stamped_base(),
+            base,
         };
         let mut exported = writer::write(self, content, &destination, None)?;
         exported.notes.append(&mut notes);

@@ -63,8 +63,8 @@ pub fn files<'a>(
     for (module, tensors) in others.modules {
         for (key, entry) in tensors {
             let name = served_name(&tuning, &key, &entry.name);
-            let within_module = key.matches('.').count() - module.matches('.').count();
-            modules_to_save.extend(name.rsplitn(within_module + 1, '.').last().map(String::from));
+            let depth_in_module = key[module.len()..].matches('.').count();
+            modules_to_save.push(ancestor(&name, depth_in_module).to_owned());
             entries.push(entry.named(format!("{PREFIX}.{name}")));
         }
     }
@@ -105,6 +105,14 @@ fn served_name(tuning: &Tuning, key: &str, name_in_base: &str) -> String {
     }
 }
 
+/// `name` without its last `levels` segments.
+fn ancestor(mut name: &str, levels: usize) -> &str {
+    for _ in 0..levels {
+        name = name.rsplit_once('.').map_or(name, |(parent, _)| parent);
+    }
+    name
+}
+
 /// The targets that `Lora` was given, if they select the same layers under the served names.
 fn targets<'a>(model: &'a TrainedModel, layers: &'a [String]) -> Vec<&'a str> {
     let settings = &model.provenance.settings;
@@ -130,14 +138,14 @@ fn notes(tuning: &Tuning) -> Vec<String> {
                 .into(),
         );
     }
-    let output =
-        tuning.task.filter(|task| task.has_new_head()).and_then(|task| tuning.output_weight(task));
-    if let Some(weight) = output.and_then(|key| tuning.weights.get(&key))
-        && let Some(count) = weight.shape.first()
+    if let Some(key) = tuning.classifier_weight().filter(|key| tuning.is_replaced(key))
+        && let Some(count) = tuning.weights[&key].shape.first()
     {
-        notes.push(format!(
-            "an adapter does not record its labels, so load it with `num_labels={count}`"
-        ));
+        let mut arguments = format!("num_labels={count}");
+        if tuning.base.contains_key(&key) {
+            arguments += ", ignore_mismatched_sizes=True";
+        }
+        notes.push(format!("an adapter does not record its labels, so load it with `{arguments}`"));
     }
     notes
 }
