@@ -1,4 +1,11 @@
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
 
 use candle_core::{DType, Device, Shape, Tensor};
 use parking_lot::Mutex;
@@ -32,6 +39,8 @@ pub struct Rng {
     seed: u64,
     rank: u32,
     streams: Arc<Mutex<BTreeMap<String, Stream>>>,
+    /// How many calls of `evaluate` are running.
+    evaluations: Arc<AtomicUsize>,
 }
 
 /// One stream of an [`Rng`]. Clones share their position.
@@ -53,7 +62,19 @@ pub struct Rng {
 /// # Ok::<(), rekindle_state::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Stream(Arc<Mutex<ChaCha8Rng>>);
+pub struct Stream {
+    generator: Arc<Mutex<ChaCha8Rng>>,
+    evaluations: Arc<AtomicUsize>,
+}
+
+/// Ends a call of [`Rng::evaluate`], also if that panics.
+struct Evaluation<'a>(&'a AtomicUsize);
+
+impl Drop for Evaluation<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
 
 /// Keeps the keys of users' streams apart from those of the device's seeds.
 #[derive(Clone, Copy)]
@@ -65,7 +86,7 @@ enum Purpose {
 impl Rng {
     /// A source whose streams are all at their start.
     pub fn seeded(seed: u64) -> Self {
-        Self { seed, rank: 0, streams: Arc::default() }
+        Self { seed, rank: 0, streams: Arc::default(), evaluations: Arc::default() }
     }
 
     /// The source for one rank of a job, at its start. No two ranks draw alike, and rank 0 draws
@@ -80,7 +101,10 @@ impl Rng {
         let mut streams = self.streams.lock();
         let stream = streams.entry(name.to_owned()).or_insert_with(|| {
             let generator = self.generator(Purpose::Stream, name.as_bytes());
-            Stream(Arc::new(Mutex::new(generator)))
+            Stream {
+                generator: Arc::new(Mutex::new(generator)),
+                evaluations: self.evaluations.clone(),
+            }
         });
         stream.clone()
     }
@@ -105,7 +129,7 @@ impl Rng {
     pub fn positions(&self) -> BTreeMap<String, u128> {
         let mut positions = BTreeMap::new();
         for (name, stream) in self.streams.lock().iter() {
-            let position = stream.0.lock().get_word_pos();
+            let position = stream.generator.lock().get_word_pos();
             // Asking for a stream without drawing from it must not change the saved state.
             if position > 0 {
                 positions.insert(name.clone(), position);
@@ -119,11 +143,25 @@ impl Rng {
     pub fn set_positions(&self, positions: &BTreeMap<String, u128>) {
         // Layers hold clones of the streams, so each is moved in place and none is replaced.
         for stream in self.streams.lock().values() {
-            stream.0.lock().set_word_pos(0);
+            stream.generator.lock().set_word_pos(0);
         }
         for (name, &position) in positions {
-            self.stream(name).0.lock().set_word_pos(position);
+            self.stream(name).generator.lock().set_word_pos(position);
         }
+    }
+
+    /// Runs `work` with the model in evaluation mode, as after PyTorch's `model.eval()`. All dropout that
+    /// draws from this generator is off meanwhile, also that of LoRA and of attention.
+    pub fn evaluate<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.evaluations.fetch_add(1, Ordering::Relaxed);
+        let _evaluation = Evaluation(&self.evaluations);
+        work()
+    }
+
+    /// False within [`evaluate`](Self::evaluate). Give it to candle's layers that take a flag, such as
+    /// `BatchNorm`.
+    pub fn is_training(&self) -> bool {
+        self.evaluations.load(Ordering::Relaxed) == 0
     }
 
     /// Stored positions mean something only under this key, so it is part of the format.
@@ -162,6 +200,11 @@ impl Stateful for Rng {
 }
 
 impl Stream {
+    /// False within [`Rng::evaluate`] of the generator that it belongs to.
+    pub fn is_training(&self) -> bool {
+        self.evaluations.load(Ordering::Relaxed) == 0
+    }
+
     /// A tensor of values drawn evenly from `[0, 1)`. They are drawn on the host as `f32`, so they
     /// are the same on every device; a 16-bit `dtype` can round one up to 1.
     ///
@@ -210,7 +253,7 @@ impl Stream {
         device: &Device,
     ) -> Result<Tensor> {
         let values: Vec<f32> = {
-            let mut generator = self.0.lock();
+            let mut generator = self.generator.lock();
             let samples = (&mut *generator).sample_iter(distribution);
             samples.take(shape.elem_count()).collect()
         };
@@ -221,15 +264,15 @@ impl Stream {
 
 impl RngCore for Stream {
     fn next_u32(&mut self) -> u32 {
-        self.0.lock().next_u32()
+        self.generator.lock().next_u32()
     }
 
     fn next_u64(&mut self) -> u64 {
-        self.0.lock().next_u64()
+        self.generator.lock().next_u64()
     }
 
     fn fill_bytes(&mut self, bytes: &mut [u8]) {
-        self.0.lock().fill_bytes(bytes);
+        self.generator.lock().fill_bytes(bytes);
     }
 }
 
