@@ -14,6 +14,7 @@ pub mod parallel;
 mod read;
 mod snapshot;
 mod synchronize;
+pub mod updates;
 mod write;
 
 pub use candle_core;
