@@ -12,6 +12,8 @@ use crate::{
 
 /// Dropout whose masks come from a seeded [`Stream`]. candle's cannot be repeated on the CPU.
 ///
+/// It is off within [`Rng::evaluate`](rekindle_state::Rng::evaluate), whatever flag it is given.
+///
 /// ```
 /// use rekindle_nn::candle_core::{Device, Tensor};
 /// use rekindle_nn::{Dropout, Rng};
@@ -47,13 +49,22 @@ impl Dropout {
         self.probability
     }
 
+    fn is_on(&self) -> bool {
+        self.probability > 0. && self.stream.is_training()
+    }
+
+    /// A seed for masks that are computed where they are needed, unless it is off.
+    pub(crate) fn draw_seed(&self) -> Option<u64> {
+        self.is_on().then(|| self.stream.clone().next_u64())
+    }
+
     /// The same as [`ModuleT::forward_t`], under the name that candle's `Dropout` also has.
     ///
     /// # Errors
     ///
     /// If the device cannot be seeded, or a tensor operation fails.
     pub fn forward(&self, xs: &Tensor, train: bool) -> Result<Tensor> {
-        if !train || self.probability == 0. || xs.elem_count() == 0 {
+        if !train || !self.is_on() || xs.elem_count() == 0 {
             return Ok(xs.clone());
         }
         let scale = 1. / (1. - f64::from(self.probability));
@@ -64,7 +75,7 @@ impl Dropout {
         }
         let mask = self.mask(xs.elem_count());
         let output = apply(&Values::of(xs)?, &mask, scale as f32);
-        graph::fused("dropout", &[xs], output, xs.shape(), move |pass| {
+        graph::fused("dropout", &[&graph::without_values(xs)?], output, xs.shape(), move |pass| {
             Ok(vec![gradient(apply(&Values::of(&pass.grad)?, &mask, scale as f32))?])
         })
     }

@@ -1,12 +1,14 @@
-use candle_core::{DType, Module, Result, Shape, Tensor, bail};
+use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use rekindle_weights::peft::LayerKind;
 
 use crate::{
     cpu::{Values, math, parallel},
     graph::{self, Backward, Gradients, gradient},
+    indices,
     lora::{self, Adapter},
-    path::{flat_indices, is_fused, widen},
+    path::{is_fused, widen},
+    probing,
 };
 
 /// A table of vectors, looked up by index.
@@ -57,7 +59,7 @@ impl Embedding {
     }
 
     fn look_up(&self, indices: &Tensor) -> Result<Tensor> {
-        let table = &self.embeddings;
+        let table = &probing::weight(&self.embeddings);
         let (count, width) = table.dims2()?;
         if width != self.hidden_size || !indices.dtype().is_int() {
             bail!(
@@ -73,11 +75,16 @@ impl Embedding {
         if shape.elem_count() == 0 {
             return graph::zeros("embedding", &[table], shape);
         }
-        let indices = flat_indices(indices)?;
+        let rows = checked_rows(indices, count)?;
+        let indices = Tensor::from_iter(rows.iter().map(|&row| row as u32), table.device())?;
+        let selected = table.detach().contiguous()?.index_select(&indices, 0)?;
         if is_fused {
-            return fused(table, &indices, count, shape);
+            let output = Values::of(&selected)?.into_vec();
+            return graph::fused("embedding", &[table], output, shape, move |pass| {
+                backward(&pass, &rows)
+            });
         }
-        let output = table.detach().contiguous()?.index_select(&indices, 0)?.reshape(shape)?;
+        let output = selected.to_dtype(graph::output_dtype(table))?.reshape(shape)?;
         graph::attach("embedding", &[table], output, move |pass| {
             let grad = widen(&pass.grad)?.reshape(((), width))?;
             let zeros = Tensor::zeros((count, width), grad.dtype(), grad.device())?;
@@ -99,17 +106,15 @@ impl Module for Embedding {
     }
 }
 
-fn fused(table: &Tensor, indices: &Tensor, count: usize, shape: Shape) -> Result<Tensor> {
+fn checked_rows(indices: &Tensor, count: usize) -> Result<Vec<usize>> {
     let mut rows = Vec::with_capacity(indices.elem_count());
-    for index in indices.to_dtype(DType::I64)?.to_vec1::<i64>()? {
+    for index in indices::read(indices)? {
         match usize::try_from(index) {
             Ok(row) if row < count => rows.push(row),
             _ => bail!("an embedding got the index {index}, and has the rows 0..{count}"),
         }
     }
-    let selected = table.detach().contiguous()?.index_select(&indices.to_dtype(DType::U32)?, 0)?;
-    let output = Values::of(&selected)?.into_vec();
-    graph::fused("embedding", &[table], output, shape, move |pass| backward(&pass, &rows))
+    Ok(rows)
 }
 
 fn backward(pass: &Backward<'_>, rows: &[usize]) -> Result<Gradients> {

@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 thread_local! {
     static IS_PORTABLE_FORCED: Cell<bool> = const { Cell::new(false) };
@@ -44,14 +44,4 @@ pub fn wide_dtype(dtype: DType) -> DType {
 
 pub fn widen(tensor: &Tensor) -> Result<Tensor> {
     tensor.to_dtype(wide_dtype(tensor.dtype()))
-}
-
-/// Integers in one row, of a dtype that every device can index by.
-pub fn flat_indices(indices: &Tensor) -> Result<Tensor> {
-    let flat = indices.detach().flatten_all()?.contiguous()?;
-    if !matches!(flat.dtype(), DType::I16 | DType::I32) {
-        return Ok(flat);
-    }
-    // candle has no kernel that casts these on a GPU.
-    flat.to_device(&Device::Cpu)?.to_dtype(DType::I64)?.to_device(indices.device())
 }

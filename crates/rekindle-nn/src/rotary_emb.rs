@@ -1,6 +1,6 @@
 //! Rotary position embeddings. candle's functions of these names cut the gradient.
 
-use candle_core::{D, Result, Tensor, bail};
+use candle_core::{D, Device, Result, Tensor, bail};
 
 use crate::{
     cpu::{Values, math::row, parallel::map_rows},
@@ -49,6 +49,34 @@ pub fn rope_i(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     rotate(xs, cos, sin, Pairing::Neighbours)
 }
 
+/// The `cos` and `sin` that [`rope`] takes, in `f32`, for the positions from 0 on.
+///
+/// Pair `i` of a head turns by `base^(-2i / head_dim)` from one position to the next. Unlike tables
+/// from candle's `cos` and `sin`, these have the same bits on every processor.
+///
+/// # Errors
+///
+/// If the device fails.
+pub fn tables(
+    positions: usize,
+    head_dim: usize,
+    base: f64,
+    device: &Device,
+) -> Result<(Tensor, Tensor)> {
+    let pairs = head_dim / 2;
+    let frequency = |pair: usize| libm::pow(base, -((2 * pair) as f64) / head_dim as f64) as f32;
+    let frequencies = Vec::from_iter((0..pairs).map(frequency));
+    let table = |function: fn(f32) -> f32| {
+        let mut values = Vec::with_capacity(positions * pairs);
+        for position in 0..positions {
+            values
+                .extend(frequencies.iter().map(|frequency| function(position as f32 * frequency)));
+        }
+        Tensor::from_vec(values, (positions, pairs), device)
+    };
+    Ok((table(libm::cosf)?, table(libm::sinf)?))
+}
+
 fn rotate(xs: &Tensor, cos: &Tensor, sin: &Tensor, pairing: Pairing) -> Result<Tensor> {
     let (batch, _, tokens, head_dim) = xs.dims4()?;
     let fits = match *cos.dims() {
@@ -79,11 +107,17 @@ fn rotate(xs: &Tensor, cos: &Tensor, sin: &Tensor, pairing: Pairing) -> Result<T
         return graph::recompute(NAME, &operands, move |operands| portable(operands, pairing));
     }
     let output = fused(xs, &cos, &sin, pairing, 1.)?;
-    graph::fused(NAME, &operands, output, xs.shape(), move |pass| {
-        // The transpose of a rotation is the rotation back.
-        let values = fused(&pass.grad, &pass.inputs[1], &pass.inputs[2], pairing, -1.)?;
-        Ok(vec![gradient(values)?])
-    })
+    graph::fused(
+        NAME,
+        &[&graph::without_values(xs)?, &cos, &sin],
+        output,
+        xs.shape(),
+        move |pass| {
+            // The transpose of a rotation is the rotation back.
+            let values = fused(&pass.grad, &pass.inputs[1], &pass.inputs[2], pairing, -1.)?;
+            Ok(vec![gradient(values)?])
+        },
+    )
 }
 
 /// `direction` is 1 or -1.

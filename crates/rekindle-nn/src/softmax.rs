@@ -4,7 +4,7 @@ use crate::{
     cpu::{
         Values,
         math::{self, row},
-        parallel::map_rows,
+        parallel::{for_each_row, map_rows},
     },
     graph::{self, gradient},
     path::is_fused,
@@ -48,23 +48,11 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
         return graph::recompute(NAME, &[xs], |operands| portable(&operands[0]));
     }
 
-    let values = Values::of(xs)?;
-    let rows = values.len() / width;
-    let output = map_rows(
-        rows,
-        width,
-        #[inline(always)]
-        |index, out| {
-            out.copy_from_slice(row(&values, index, width));
-            let sum = math::exponentiate(out, math::max(out));
-            math::scale(out, 1. / sum);
-        },
-    );
-    graph::fused(NAME, &[xs], output, xs.shape(), move |pass| {
-        let probabilities = Values::of(&pass.output)?;
+    graph::fused(NAME, &[xs], probabilities(xs, width)?, xs.shape(), move |pass| {
+        let probabilities = probabilities(&pass.inputs[0], width)?;
         let grad = Values::of(&pass.grad)?;
         let values = map_rows(
-            rows,
+            grad.len() / width,
             width,
             #[inline(always)]
             |index, out| {
@@ -74,6 +62,72 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
         );
         Ok(vec![gradient(values)?])
     })
+}
+
+/// The logarithm of [`softmax_last_dim`], which stays finite where that would round to 0.
+///
+/// # Errors
+///
+/// Unless `xs` is a float that has a dimension.
+pub fn log_softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
+    const NAME: &str = "log_softmax";
+    let width = xs.dim(D::Minus1)?;
+    let is_fused = is_fused(NAME, &[xs])?;
+    if xs.elem_count() == 0 {
+        return graph::zeros(NAME, &[xs], xs.shape());
+    }
+    if !is_fused {
+        return graph::recompute(NAME, &[xs], |operands| {
+            let shifted = shifted(&operands[0])?;
+            shifted.broadcast_sub(&shifted.exp()?.sum_keepdim(D::Minus1)?.log()?)
+        });
+    }
+    let values = Values::of(xs)?;
+    let output = map_rows(
+        values.len() / width,
+        width,
+        #[inline(always)]
+        |index, out| {
+            let scores = row(&values, index, width);
+            let largest = math::max(scores);
+            out.copy_from_slice(scores);
+            let log_of_sum = libm::logf(math::exponentiate(out, largest));
+            for (out, score) in out.iter_mut().zip(scores) {
+                *out = score - largest - log_of_sum;
+            }
+        },
+    );
+    graph::fused(NAME, &[xs], output, xs.shape(), move |pass| {
+        let mut values = probabilities(&pass.inputs[0], width)?;
+        let grad = Values::of(&pass.grad)?;
+        for_each_row(
+            &mut values,
+            width,
+            #[inline(always)]
+            |index, out| {
+                let grad = row(&grad, index, width);
+                let total = math::sum(grad);
+                for (out, grad) in out.iter_mut().zip(grad) {
+                    *out = grad - *out * total;
+                }
+            },
+        );
+        Ok(vec![gradient(values)?])
+    })
+}
+
+fn probabilities(xs: &Tensor, width: usize) -> Result<Vec<f32>> {
+    let values = Values::of(xs)?;
+    Ok(map_rows(
+        values.len() / width,
+        width,
+        #[inline(always)]
+        |index, out| {
+            out.copy_from_slice(row(&values, index, width));
+            let sum = math::exponentiate(out, math::max(out));
+            math::scale(out, 1. / sum);
+        },
+    ))
 }
 
 /// Turns the gradient of one row's probabilities into that of its scores, times `scale`.
@@ -86,7 +140,11 @@ pub fn backward_in_place(grad: &mut [f32], probabilities: &[f32], scale: f32) {
 }
 
 fn portable(xs: &Tensor) -> Result<Tensor> {
-    // The shift changes nothing but the rounding, so no gradient has to pass through it.
-    let weights = xs.broadcast_sub(&xs.detach().max_keepdim(D::Minus1)?)?.exp()?;
+    let weights = shifted(xs)?.exp()?;
     weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)
+}
+
+/// The shift changes nothing but the rounding, so no gradient has to pass through it.
+fn shifted(xs: &Tensor) -> Result<Tensor> {
+    xs.broadcast_sub(&xs.detach().max_keepdim(D::Minus1)?)
 }

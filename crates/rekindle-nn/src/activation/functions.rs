@@ -43,6 +43,8 @@ pub struct Gelu;
 
 impl Gelu {
     const CUBIC: f32 = 0.044715;
+    /// Beyond this the gate is 0 or 1, and far beyond it the powers in its slope overflow.
+    const SATURATED: f32 = 20.;
 
     #[inline(always)]
     fn gate(x: f32) -> f32 {
@@ -60,13 +62,18 @@ impl Activation for Gelu {
 
     #[inline(always)]
     fn slope(x: f32) -> f32 {
+        let x = x.clamp(-Self::SATURATED, Self::SATURATED);
         let gate = Self::gate(x);
         let inner_slope = 2. * SQRT_2_OVER_PI * (1. + 3. * Self::CUBIC * x * x);
         gate + x * gate * (1. - gate) * inner_slope
     }
 
     fn portable(xs: &Tensor) -> Result<Tensor> {
-        xs.gelu()
+        use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+        let clamped = xs.clamp(-Self::SATURATED, Self::SATURATED)?;
+        let inner = (&clamped * clamped.sqr()?.affine(0.044715, 1.)?)?;
+        xs * ops::sigmoid(&(inner * (2. * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))?)?
     }
 }
 
@@ -102,5 +109,70 @@ impl Activation for GeluErf {
 
     fn portable(xs: &Tensor) -> Result<Tensor> {
         xs.gelu_erf()
+    }
+}
+
+/// `ln(1 + exp(x))`, which is what a logit costs if its label is 0.
+pub struct Softplus;
+
+impl Activation for Softplus {
+    const NAME: &str = "softplus";
+
+    #[inline(always)]
+    fn value(x: f32) -> f32 {
+        let positive_part = if x < 0. { 0. } else { x };
+        positive_part + libm::log1pf(exp(-x.abs()))
+    }
+
+    #[inline(always)]
+    fn slope(x: f32) -> f32 {
+        sigmoid(x)
+    }
+
+    fn portable(xs: &Tensor) -> Result<Tensor> {
+        // No gradient passes through the shift, so that at 0 it is a half and not a kink's.
+        let shift = xs.detach().relu()?;
+        let sum = ((xs - &shift)?.exp()? + shift.neg()?.exp()?)?;
+        sum.log()? + shift
+    }
+}
+
+pub struct Sigmoid;
+
+impl Activation for Sigmoid {
+    const NAME: &str = "sigmoid";
+
+    #[inline(always)]
+    fn value(x: f32) -> f32 {
+        sigmoid(x)
+    }
+
+    #[inline(always)]
+    fn slope(x: f32) -> f32 {
+        sigmoid(x) * sigmoid(-x)
+    }
+
+    fn portable(xs: &Tensor) -> Result<Tensor> {
+        ops::sigmoid(&xs.contiguous()?)
+    }
+}
+
+pub struct Tanh;
+
+impl Activation for Tanh {
+    const NAME: &str = "tanh";
+
+    #[inline(always)]
+    fn value(x: f32) -> f32 {
+        libm::tanhf(x)
+    }
+
+    #[inline(always)]
+    fn slope(x: f32) -> f32 {
+        4. * Sigmoid::slope(2. * x)
+    }
+
+    fn portable(xs: &Tensor) -> Result<Tensor> {
+        xs.tanh()
     }
 }

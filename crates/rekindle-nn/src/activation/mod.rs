@@ -3,11 +3,11 @@
 mod functions;
 
 use candle_core::{D, Result, Tensor, bail};
-use functions::{Activation, Gelu, GeluErf, Silu};
+use functions::{Activation, Gelu, GeluErf, Sigmoid, Silu, Softplus, Tanh};
 
 use crate::{
     cpu::{Values, parallel::map_ranges},
-    graph::{self, gradient},
+    graph::{self, Label, gradient},
     path::is_fused,
 };
 
@@ -36,6 +36,33 @@ pub fn gelu_erf(xs: &Tensor) -> Result<Tensor> {
 /// Unless `xs` is a float.
 pub fn silu(xs: &Tensor) -> Result<Tensor> {
     activate::<Silu>(xs)
+}
+
+/// `1 / (1 + exp(-x))`. Unlike candle's, it gives the same bits on every processor.
+///
+/// # Errors
+///
+/// Unless `xs` is a float.
+pub fn sigmoid(xs: &Tensor) -> Result<Tensor> {
+    activate::<Sigmoid>(xs)
+}
+
+/// The hyperbolic tangent. Unlike candle's, it gives the same bits on every processor.
+///
+/// # Errors
+///
+/// Unless `xs` is a float.
+pub fn tanh(xs: &Tensor) -> Result<Tensor> {
+    activate::<Tanh>(xs)
+}
+
+/// `ln(1 + exp(x))`, which does not overflow.
+///
+/// # Errors
+///
+/// Unless `xs` is a float.
+pub fn softplus(xs: &Tensor) -> Result<Tensor> {
+    activate::<Softplus>(xs)
 }
 
 /// [`silu_mul`] of the two halves of the last dimension, like `candle_nn::ops::swiglu`.
@@ -83,7 +110,7 @@ pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         return graph::zeros(NAME, &operands, gate.shape());
     }
     if !is_fused {
-        return graph::recompute(NAME, &operands, |operands| {
+        return graph::recompute(Label::droppable(NAME), &operands, |operands| {
             Silu::portable(&operands[0])? * &operands[1]
         });
     }
@@ -92,7 +119,7 @@ pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         #[inline(always)]
         |[gate, up]| Silu::value(gate) * up,
     )?;
-    graph::fused(NAME, &operands, output, gate.shape(), |pass| {
+    graph::fused(Label::droppable(NAME), &operands, output, gate.shape(), |pass| {
         let gate = &pass.inputs[0];
         let up = &pass.inputs[1];
         let mut gradients = vec![None; 2];
@@ -122,14 +149,16 @@ fn activate<A: Activation>(xs: &Tensor) -> Result<Tensor> {
         return graph::zeros(A::NAME, &[xs], xs.shape());
     }
     if !is_fused {
-        return graph::recompute(A::NAME, &[xs], |operands| A::portable(&operands[0]));
+        return graph::recompute(Label::droppable(A::NAME), &[xs], |operands| {
+            A::portable(&operands[0])
+        });
     }
     let output = map(
         [xs],
         #[inline(always)]
         |[x]| A::value(x),
     )?;
-    graph::fused(A::NAME, &[xs], output, xs.shape(), |pass| {
+    graph::fused(Label::droppable(A::NAME), &[xs], output, xs.shape(), |pass| {
         let values = map(
             [&pass.grad, &pass.inputs[0]],
             #[inline(always)]

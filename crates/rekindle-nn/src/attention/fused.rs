@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::{Attention, NAME};
+use super::{NAME, call::Call};
 use crate::{
     cpu::{
         Values, math,
@@ -20,9 +20,9 @@ use crate::{
 /// Queries at a time. With more, a causal mask would hide more of what is computed.
 const BLOCK: usize = 48;
 
-pub fn attend(attention: Attention, operands: &[&Tensor]) -> Result<Tensor> {
-    let Attention { batch, heads, queries, value_dim, .. } = attention;
-    let inputs = Inputs::new(attention, operands)?;
+pub fn attend(call: Call, operands: &[&Tensor]) -> Result<Tensor> {
+    let Call { batch, heads, queries, value_dim, .. } = call;
+    let inputs = Inputs::new(&call, operands)?;
 
     // Tokens come before heads in memory, so that joining the heads afterwards copies nothing.
     let mut output = vec![0.; batch * queries * heads * value_dim];
@@ -35,14 +35,15 @@ pub fn attend(attention: Attention, operands: &[&Tensor]) -> Result<Tensor> {
         inputs.head(index).forward(&mut rows);
     });
 
+    drop(inputs);
+
     let shape = (batch, queries, heads, value_dim);
-    graph::fused(NAME, operands, output, shape, move |pass| backward(attention, &pass))?
-        .transpose(1, 2)
+    graph::fused(NAME, operands, output, shape, move |pass| backward(&call, &pass))?.transpose(1, 2)
 }
 
-fn backward(attention: Attention, pass: &Backward<'_>) -> Result<Gradients> {
-    let Attention { batch, heads, queries, keys, head_dim, value_dim, .. } = attention;
-    let inputs = Inputs::new(attention, &Vec::from_iter(pass.inputs))?;
+fn backward(call: &Call, pass: &Backward<'_>) -> Result<Gradients> {
+    let &Call { batch, heads, queries, keys, head_dim, value_dim, .. } = call;
+    let inputs = Inputs::new(call, &Vec::from_iter(pass.inputs))?;
     let grad = Values::of(&pass.grad)?;
 
     // Each query head has gradients of its own for the keys and values, so no two threads share any.
@@ -59,7 +60,7 @@ fn backward(attention: Attention, pass: &Backward<'_>) -> Result<Gradients> {
         inputs.head(index).backward(grad, dq, dk, dv);
     });
 
-    let group = heads / attention.key_heads;
+    let group = heads / call.key_heads;
     let dk = sum_groups(dk, group, keys * head_dim);
     let dv = sum_groups(dv, group, keys * value_dim);
     Ok(vec![gradient(dq)?, gradient(dk)?, gradient(dv)?])
@@ -83,7 +84,7 @@ fn sum_groups(blocks: Vec<f32>, group: usize, size: usize) -> Vec<f32> {
 }
 
 struct Inputs<'a> {
-    attention: Attention,
+    call: &'a Call,
     q: Values<'a>,
     k: Values<'a>,
     v: Values<'a>,
@@ -91,13 +92,13 @@ struct Inputs<'a> {
 }
 
 impl<'a> Inputs<'a> {
-    fn new(attention: Attention, operands: &[&'a Tensor]) -> Result<Self> {
+    fn new(call: &'a Call, operands: &[&'a Tensor]) -> Result<Self> {
         let mask = match operands.get(3) {
             Some(mask) => Some((Values::of(mask)?, mask.dims())),
             None => None,
         };
         Ok(Self {
-            attention,
+            call,
             q: Values::of(operands[0])?,
             k: Values::of(operands[1])?,
             v: Values::of(operands[2])?,
@@ -107,7 +108,7 @@ impl<'a> Inputs<'a> {
 
     /// `index` counts the query heads of all samples.
     fn head(&self, index: usize) -> Head<'_> {
-        let Attention { heads, key_heads, queries, keys, head_dim, value_dim, .. } = self.attention;
+        let &Call { heads, key_heads, queries, keys, head_dim, value_dim, .. } = self.call;
         let key_index = index / (heads / key_heads);
         let k = Matrix::new(math::row(&self.k, key_index, keys * head_dim), keys, head_dim);
         let mask = self.mask.as_ref().map(|(values, dims)| {
@@ -117,7 +118,8 @@ impl<'a> Inputs<'a> {
             Matrix::strided(math::row(values, plane, dims[2] * keys), queries, keys, stride)
         });
         Head {
-            attention: self.attention,
+            call: self.call,
+            index,
             q: Matrix::new(math::row(&self.q, index, queries * head_dim), queries, head_dim),
             k,
             k_transposed: transposed(k),
@@ -128,7 +130,9 @@ impl<'a> Inputs<'a> {
 }
 
 struct Head<'a> {
-    attention: Attention,
+    call: &'a Call,
+    /// Among the query heads of all samples.
+    index: usize,
     q: Matrix<'a>,
     k: Matrix<'a>,
     /// Made once, where each block's product would otherwise make it again.
@@ -139,93 +143,131 @@ struct Head<'a> {
 
 impl Head<'_> {
     fn forward(&self, out: &mut [&mut [f32]]) {
-        let mut scratch = vec![0.; BLOCK * self.k.rows];
-        for (queries, keys) in self.blocks() {
-            let probabilities = self.probabilities(queries.clone(), keys, &mut scratch);
-            let rows = out[queries].iter_mut().map(|row| &mut **row);
-            matmul_rows(rows, Start::Zero, probabilities, self.v.row_range(0..keys));
+        let mut weights = vec![0.; BLOCK * self.k.rows];
+        for block in self.blocks() {
+            self.probabilities(&block, &mut weights);
+            self.drop_out(&block, &mut weights);
+            let rows = out[block.queries.clone()].iter_mut().map(|row| &mut **row);
+            matmul_rows(
+                rows,
+                Start::Zero,
+                block.matrix(&weights),
+                self.v.row_range(block.keys.clone()),
+            );
         }
     }
 
     fn backward(&self, grad: Matrix<'_>, dq: &mut [f32], dk: &mut [f32], dv: &mut [f32]) {
-        let Attention { head_dim, value_dim, scale, .. } = self.attention;
+        let &Call { head_dim, value_dim, scale, .. } = self.call;
         let v_transposed = transposed(self.v);
+        let v_transposed = Matrix::new(&v_transposed, value_dim, self.v.rows);
+        let mut probabilities = vec![0.; BLOCK * self.k.rows];
         let mut scratch = vec![0.; BLOCK * self.k.rows];
-        let mut score_grads = vec![0.; BLOCK * self.k.rows];
-        for (queries, keys) in self.blocks() {
-            let probabilities = self.probabilities(queries.clone(), keys, &mut scratch);
+        for block in self.blocks() {
+            let Block { queries, keys } = block.clone();
+            self.probabilities(&block, &mut probabilities);
             let grad = grad.row_range(queries.clone());
-            matmul_rows(dv.chunks_mut(value_dim), Start::Existing, probabilities.t(), grad);
+            let mut weights = &probabilities;
+            if self.call.dropout.is_some() {
+                scratch.copy_from_slice(&probabilities);
+                self.drop_out(&block, &mut scratch);
+                weights = &scratch;
+            }
+            let dv_rows = dv.chunks_mut(value_dim).skip(keys.start);
+            matmul_rows(dv_rows, Start::Existing, block.matrix(weights).t(), grad);
 
-            let values = Matrix::strided(&v_transposed, value_dim, keys, self.v.rows);
-            matmul_rows(score_grads.chunks_mut(keys), Start::Zero, grad, values);
+            let values = v_transposed.block(0..value_dim, keys.clone());
+            matmul_rows(scratch.chunks_mut(keys.len()), Start::Zero, grad, values);
+            self.drop_out(&block, &mut scratch);
+            let rows = scratch.chunks_mut(keys.len()).zip(probabilities.chunks(keys.len()));
             vectorized(
                 #[inline(always)]
                 || {
-                    for (index, row) in score_grads.chunks_mut(keys).take(queries.len()).enumerate()
-                    {
-                        softmax::backward_in_place(row, probabilities.line(index), scale);
+                    for (grads, probabilities) in rows.take(queries.len()) {
+                        softmax::backward_in_place(grads, probabilities, scale);
                     }
                 },
             );
 
-            let score_grads = Matrix::new(&score_grads, queries.len(), keys);
+            let score_grads = block.matrix(&scratch);
             let dq_rows = dq.chunks_mut(head_dim).skip(queries.start);
-            matmul_rows(dq_rows, Start::Zero, score_grads, self.k.row_range(0..keys));
-            matmul_rows(
-                dk.chunks_mut(head_dim),
-                Start::Existing,
-                score_grads.t(),
-                self.q.row_range(queries),
-            );
+            matmul_rows(dq_rows, Start::Zero, score_grads, self.k.row_range(keys.clone()));
+            let dk_rows = dk.chunks_mut(head_dim).skip(keys.start);
+            matmul_rows(dk_rows, Start::Existing, score_grads.t(), self.q.row_range(queries));
         }
     }
 
-    /// Each block of queries that sees any key, with the number of keys that its last one sees.
-    fn blocks(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
+    /// Each block of queries that sees any key.
+    fn blocks(&self) -> impl Iterator<Item = Block> {
         ranges(0..self.q.rows, BLOCK).filter_map(|queries| {
-            let keys = self.attention.visible_keys(queries.end - 1);
-            (keys > 0).then_some((queries, keys))
+            let keys =
+                self.visible_keys(queries.start).start..self.visible_keys(queries.end - 1).end;
+            (!keys.is_empty()).then_some(Block { queries, keys })
         })
     }
 
-    fn probabilities<'s>(
-        &self,
-        queries: Range<usize>,
-        keys: usize,
-        scratch: &'s mut [f32],
-    ) -> Matrix<'s> {
-        let k_transposed = Matrix::strided(&self.k_transposed, self.k.columns, keys, self.k.rows);
-        matmul_rows(
-            scratch.chunks_mut(keys),
-            Start::Zero,
-            self.q.row_range(queries.clone()),
-            k_transposed,
-        );
+    #[inline(always)]
+    fn visible_keys(&self, query: usize) -> Range<usize> {
+        self.call.visible_keys(self.index / self.call.heads, query)
+    }
+
+    fn probabilities(&self, block: &Block, out: &mut [f32]) {
+        let k_transposed = Matrix::new(&self.k_transposed, self.k.columns, self.k.rows);
+        let keys = k_transposed.block(0..self.k.columns, block.keys.clone());
+        let queries = self.q.row_range(block.queries.clone());
+        matmul_rows(out.chunks_mut(block.keys.len()), Start::Zero, queries, keys);
         vectorized(
             #[inline(always)]
             || {
-                for (query, scores) in queries.clone().zip(scratch.chunks_mut(keys)) {
-                    self.softmax(query, scores);
+                for (query, scores) in block.queries.clone().zip(out.chunks_mut(block.keys.len())) {
+                    self.softmax(query, block.keys.start, scores);
                 }
             },
         );
-        Matrix::new(scratch, queries.len(), keys)
     }
 
+    fn drop_out(&self, block: &Block, weights: &mut [f32]) {
+        let Some(dropout) = self.call.dropout else { return };
+        vectorized(
+            #[inline(always)]
+            || {
+                for (query, row) in block.queries.clone().zip(weights.chunks_mut(block.keys.len()))
+                {
+                    dropout.apply(row, self.index * self.q.rows + query, block.keys.start);
+                }
+            },
+        );
+    }
+
+    /// `scores` start at `first_key`.
     #[inline(always)]
-    fn softmax(&self, query: usize, scores: &mut [f32]) {
-        math::scale(scores, self.attention.scale);
+    fn softmax(&self, query: usize, first_key: usize, scores: &mut [f32]) {
+        math::scale(scores, self.call.scale);
         if let Some(mask) = &self.mask {
-            math::add_to(scores, mask.line(query));
+            math::add_to(scores, &mask.line(query)[first_key..]);
         }
-        scores[self.attention.visible_keys(query)..].fill(f32::NEG_INFINITY);
+        let visible = self.visible_keys(query);
+        scores[..visible.start - first_key].fill(f32::NEG_INFINITY);
+        scores[visible.end - first_key..].fill(f32::NEG_INFINITY);
         // The two bounds turn a row that is all hidden into zeros. No other row reaches them: its
         // largest weight is 1.
         let largest = math::max(scores).max(f32::MIN);
         let sum = math::exponentiate(scores, largest);
         let sum = if sum == 0. { 1. } else { sum };
         math::scale(scores, 1. / sum);
+    }
+}
+
+/// Some queries, and the keys that any of them sees.
+#[derive(Clone)]
+struct Block {
+    queries: Range<usize>,
+    keys: Range<usize>,
+}
+
+impl Block {
+    fn matrix<'s>(&self, scores: &'s [f32]) -> Matrix<'s> {
+        Matrix::new(scores, self.queries.len(), self.keys.len())
     }
 }
 

@@ -1,9 +1,11 @@
 mod fused;
+mod one_dimension;
 
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::{Conv2dConfig, VarBuilder};
 
-use crate::{graph, path::is_fused};
+pub use self::one_dimension::{Conv1d, conv1d, conv1d_no_bias};
+use crate::{graph, path::is_fused, probing};
 
 const NAME: &str = "conv2d";
 
@@ -127,8 +129,10 @@ impl Conv2d {
 impl Module for Conv2d {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         let geometry = self.geometry(xs)?;
-        let mut operands = vec![xs, &self.weight];
-        operands.extend(&self.bias);
+        let weight = probing::weight(&self.weight);
+        let bias = self.bias.as_ref().map(probing::weight);
+        let mut operands = vec![xs, &weight];
+        operands.extend(&bias);
         let is_fused = is_fused(NAME, &operands)?;
         if geometry.batch == 0 {
             graph::zeros(NAME, &operands, geometry.output_shape())
@@ -162,7 +166,7 @@ impl Axis {
 
 fn check_config(config: Conv2dConfig) -> Result<()> {
     if [config.stride, config.dilation, config.groups].contains(&0) {
-        bail!("conv2d got {config:?}, and needs a stride, dilation and groups of 1 or more");
+        bail!("a convolution got {config:?}, and needs a stride, dilation and groups of 1 or more");
     }
     Ok(())
 }

@@ -1,74 +1,56 @@
 //! One of candle's custom operations, whose forward pass only hands over a finished result.
 
 use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Layout, MetalStorage, Result, Shape,
-    Storage, Tensor, bail,
+    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Device, Layout, MetalStorage,
+    Result, Shape, Storage, Tensor, bail,
 };
 use parking_lot::Mutex;
 
-use super::{Backward, Gradients};
+/// A candle operation takes no more operands than this.
+pub const MAX_OPERANDS: usize = 3;
 
-type BackwardFn = Box<dyn Fn(Backward<'_>) -> Result<Gradients> + Send + Sync>;
+/// From the result's gradient to that of each operand, in its shape and dtype.
+type BackwardFn = Box<dyn Fn(&Tensor) -> Result<Vec<Tensor>> + Send + Sync>;
 
 pub struct Node {
     name: &'static str,
     /// Until candle takes it.
     output: Mutex<Option<Storage>>,
     shape: Shape,
-    /// All of them, detached.
-    inputs: Vec<Tensor>,
-    /// The indices of those that are part of a graph. Only they are operands, as candle sees it.
-    tracked: Vec<usize>,
     backward: BackwardFn,
 }
 
 impl Node {
-    pub fn apply(
+    pub fn new(
         name: &'static str,
-        inputs: &[&Tensor],
         output: Storage,
         shape: Shape,
-        backward: BackwardFn,
-    ) -> Result<Tensor> {
-        let tracked = Vec::from_iter((0..inputs.len()).filter(|&index| inputs[index].track_op()));
-        let operands = Vec::from_iter(tracked.iter().map(|&index| inputs[index]));
-        let node = Self {
-            name,
-            output: Mutex::new(Some(output)),
-            shape,
-            inputs: inputs.iter().map(|input| input.detach()).collect(),
-            tracked,
-            backward,
-        };
-        match operands[..] {
-            [a] => a.apply_op1(node),
-            [a, b] => a.apply_op2(b, node),
-            [a, b, c] => a.apply_op3(b, c, node),
-            _ => bail!("{name} cannot give gradients to {} tensors at once", operands.len()),
+        backward: impl Fn(&Tensor) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name, output: Mutex::new(Some(output)), shape, backward: Box::new(backward) }
+    }
+
+    pub fn apply(self, operands: &[Tensor]) -> Result<Tensor> {
+        match operands {
+            [a] => a.apply_op1(self),
+            [a, b] => a.apply_op2(b, self),
+            [a, b, c] => a.apply_op3(b, c, self),
+            _ => bail!("{} cannot have {} operands", self.name, operands.len()),
         }
     }
 
     /// A gradient for each operand, and then `None`s.
-    fn gradients(&self, output: &Tensor, grad: &Tensor) -> Result<[Option<Tensor>; 3]> {
-        let mut found = (self.backward)(Backward {
-            inputs: &self.inputs,
-            output: output.detach(),
-            grad: grad.detach(),
-            tracked: &self.tracked,
-        })?;
-        let mut gradients = [None, None, None];
-        for (slot, &index) in gradients.iter_mut().zip(&self.tracked) {
-            let input = &self.inputs[index];
-            *slot = Some(match found.get_mut(index).and_then(Option::take) {
-                Some(gradient) => {
-                    gradient.detach().reshape(input.shape())?.to_dtype(input.dtype())?
-                }
-                // candle panics if an operand in its graph gets none.
-                None => input.zeros_like()?,
-            });
-        }
-        Ok(gradients)
+    fn gradients(&self, grad: &Tensor) -> Result<[Option<Tensor>; MAX_OPERANDS]> {
+        let mut found = (self.backward)(&grad.detach())?.into_iter();
+        Ok(std::array::from_fn(|_| found.next()))
     }
+}
+
+/// A single zero, for a node whose values do not matter.
+pub fn scalar_storage(dtype: DType, device: &Device) -> Result<Storage> {
+    let zero = Tensor::zeros((), dtype, device)?;
+    let (storage, layout) = zero.storage_and_layout();
+    storage.try_clone(layout)
 }
 
 /// The methods that the three traits have alike, but for their number of operands.
@@ -104,8 +86,8 @@ macro_rules! forward_methods {
 impl CustomOp1 for Node {
     forward_methods!(_a);
 
-    fn bwd(&self, _: &Tensor, output: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
-        let [a, ..] = self.gradients(output, grad)?;
+    fn bwd(&self, _: &Tensor, _: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
+        let [a, ..] = self.gradients(grad)?;
         Ok(a)
     }
 }
@@ -117,10 +99,10 @@ impl CustomOp2 for Node {
         &self,
         _: &Tensor,
         _: &Tensor,
-        output: &Tensor,
+        _: &Tensor,
         grad: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        let [a, b, _] = self.gradients(output, grad)?;
+        let [a, b, _] = self.gradients(grad)?;
         Ok((a, b))
     }
 }
@@ -133,10 +115,10 @@ impl CustomOp3 for Node {
         _: &Tensor,
         _: &Tensor,
         _: &Tensor,
-        output: &Tensor,
+        _: &Tensor,
         grad: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        let [a, b, c] = self.gradients(output, grad)?;
+        let [a, b, c] = self.gradients(grad)?;
         Ok((a, b, c))
     }
 }

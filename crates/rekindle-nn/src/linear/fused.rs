@@ -2,6 +2,7 @@
 
 use candle_core::{Result, Shape, Tensor};
 
+use super::kept_input;
 use crate::{
     cpu::{
         Values, Weight, math,
@@ -12,7 +13,9 @@ use crate::{
 };
 
 pub fn linear(operands: &[&Tensor], shape: Shape) -> Result<Tensor> {
-    graph::fused("linear", operands, forward(operands)?, shape, |pass| {
+    let xs = kept_input(operands)?;
+    let inputs = [&[&xs], &operands[1..]].concat();
+    graph::fused("linear", &inputs, forward(operands)?, shape, |pass| {
         let xs = &pass.inputs[0];
         let weight = &pass.inputs[1];
         let grad = Values::of(&pass.grad)?;

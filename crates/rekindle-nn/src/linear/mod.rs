@@ -1,6 +1,8 @@
 pub mod fused;
 pub mod portable;
 
+use std::sync::Arc;
+
 use candle_core::{Module, Result, Shape, Tensor, bail};
 use candle_nn::VarBuilder;
 use rekindle_weights::peft::LayerKind;
@@ -8,7 +10,8 @@ use rekindle_weights::peft::LayerKind;
 use crate::{
     graph,
     lora::{self, Adapter},
-    path::is_fused,
+    path::{is_fused, widen},
+    probing,
 };
 
 /// `x Wᵀ + b`, over the last dimension. Unlike candle's, it computes no gradient for a frozen weight.
@@ -26,7 +29,7 @@ use crate::{
 pub struct Linear {
     weight: Tensor,
     bias: Option<Tensor>,
-    adapter: Option<Box<Adapter>>,
+    adapter: Option<Arc<Adapter>>,
 }
 
 /// A layer with a `weight` and a `bias`. A [`Lora`](crate::Lora) may give it an adapter.
@@ -59,7 +62,7 @@ pub fn linear_b(
     builder: VarBuilder<'_>,
 ) -> Result<Linear> {
     let stock = candle_nn::linear_b(in_dim, out_dim, bias, builder.clone())?;
-    let adapter = lora::adapter_for(LayerKind::Linear, in_dim, out_dim, &builder)?.map(Box::new);
+    let adapter = lora::adapter_for(LayerKind::Linear, in_dim, out_dim, &builder)?.map(Arc::new);
     Ok(Linear { weight: stock.weight().clone(), bias: stock.bias().cloned(), adapter })
 }
 
@@ -102,7 +105,7 @@ impl Linear {
                 xs.shape()
             );
         }
-        if xs.dtype() != self.weight.dtype() {
+        if xs.dtype() != self.weight.dtype() && !probing::is_wide() {
             bail!(
                 "linear got {:?}, and its weight is {:?}; cast one",
                 xs.dtype(),
@@ -124,7 +127,8 @@ impl Linear {
         if xs.elem_count() == 0 {
             // Each output is a sum of no terms.
             let zeros = graph::zeros("linear", &operands[..2], shape)?;
-            return self.bias.iter().try_fold(zeros, |zeros, bias| zeros.broadcast_add(bias));
+            let Some(bias) = &self.bias else { return Ok(zeros) };
+            return widen(&zeros)?.broadcast_add(&widen(bias)?)?.to_dtype(zeros.dtype());
         }
         if is_fused { fused::linear(&operands, shape) } else { portable::linear(&operands, shape) }
     }
@@ -132,12 +136,24 @@ impl Linear {
 
 impl Module for Linear {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        self.probed().forward_with_adapter(xs)
+    }
+}
+
+impl Linear {
+    /// The layer with the weights that a gradient check has put in place of its own.
+    pub(crate) fn probed(&self) -> Self {
+        let bias = self.bias.as_ref().map(probing::weight);
+        Self { weight: probing::weight(&self.weight), bias, adapter: self.adapter.clone() }
+    }
+
+    fn forward_with_adapter(&self, xs: &Tensor) -> Result<Tensor> {
         let shape = self.output_shape(xs)?;
         let Some(adapter) = &self.adapter else { return self.forward_without_adapter(xs, shape) };
 
         let low_rank = adapter.project_down(xs)?;
         let operands = self.operands(xs);
-        let is_base_frozen = graph::tracked_count(&operands[1..]) == 0;
+        let is_base_frozen = !operands[1..].iter().any(|weight| weight.track_op());
         let is_empty = xs.elem_count() == 0 || shape.elem_count() == 0;
         if is_base_frozen && !is_empty && is_fused("linear", &operands)? {
             return fused::linear_with_update(&operands, &low_rank, adapter.up.weight(), shape);
@@ -148,6 +164,15 @@ impl Module for Linear {
             // candle's sum of empty tensors leaves the second out of the graph.
             return graph::zeros("linear", &[&base, &update], base.shape());
         }
-        (base.to_dtype(update.dtype())? + update)?.to_dtype(xs.dtype())
+        (base.to_dtype(update.dtype())? + update)?.to_dtype(graph::output_dtype(xs))
     }
+}
+
+/// Only the weight's gradient needs the input's values, so a frozen layer does not keep them.
+fn kept_input(operands: &[&Tensor]) -> Result<Tensor> {
+    let is_trained = operands[1].track_op();
+    if is_trained || !graph::is_recorded(operands) {
+        return Ok(operands[0].clone());
+    }
+    graph::without_values(operands[0])
 }

@@ -2,13 +2,16 @@
 
 use candle_core::{Result, Shape, Tensor};
 
-use crate::{graph, path::widen};
+use super::kept_input;
+use crate::{graph, path::widen, probing};
 
 pub fn linear(operands: &[&Tensor], shape: Shape) -> Result<Tensor> {
     let detached = Vec::from_iter(operands.iter().map(|operand| operand.detach()));
     let output = forward(&as_rows(&detached[0])?, &detached[1], detached.get(2))?;
-    let output = output.to_dtype(operands[0].dtype())?.reshape(shape)?;
-    graph::attach("linear", operands, output, |pass| {
+    let output = output.to_dtype(graph::output_dtype(operands[0]))?.reshape(shape)?;
+    let xs = kept_input(operands)?;
+    let inputs = [&[&xs], &operands[1..]].concat();
+    graph::attach("linear", &inputs, output, |pass| {
         let grad = as_rows(&pass.grad)?;
         let mut gradients = vec![None; 3];
         if pass.wants(0) {
@@ -43,7 +46,8 @@ pub fn as_rows(tensor: &Tensor) -> Result<Tensor> {
 pub fn matmul(left: &Tensor, right: &Tensor) -> Result<Tensor> {
     let left = without_gaps(left)?;
     let right = without_gaps(right)?;
-    if left.device().is_cpu() { widen(&left)?.matmul(&widen(&right)?) } else { left.matmul(&right) }
+    let is_widened = left.device().is_cpu() || probing::is_wide();
+    if is_widened { widen(&left)?.matmul(&widen(&right)?) } else { left.matmul(&right) }
 }
 
 /// candle multiplies a transposed matrix as it lies, but no other view.

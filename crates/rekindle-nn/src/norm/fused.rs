@@ -9,7 +9,7 @@ use crate::{
         math::{self, row},
         parallel::{map_rows, sum_rows},
     },
-    graph::{self, Backward, Gradients, gradient},
+    graph::{self, Backward, Gradients, Label, gradient},
     linear::fused::{as_rows, column_sums},
 };
 
@@ -24,7 +24,7 @@ impl Statistics {
     #[inline(always)]
     fn of(xs: &[f32], kind: Kind) -> Self {
         let len = xs.len() as f32;
-        let mean = if kind.removes_mean { math::sum(xs) / len } else { 0. };
+        let mean = if kind.removes_mean { mean(xs) } else { 0. };
         // A second pass, since the mean of the squares cancels badly where the mean is large.
         let variance = math::sum_by(xs, xs, |x, _| (x - mean) * (x - mean)) / len;
         Self { mean, inverse_deviation: 1. / (variance + kind.eps as f32).sqrt() }
@@ -34,6 +34,14 @@ impl Statistics {
     fn normalize(self, x: f32) -> f32 {
         (x - self.mean) * self.inverse_deviation
     }
+}
+
+/// The second sum takes out the first one's rounding, which a small epsilon would blow up to 1.
+#[inline(always)]
+fn mean(xs: &[f32]) -> f32 {
+    let len = xs.len() as f32;
+    let rough = math::sum(xs) / len;
+    rough + math::sum_by(xs, xs, |x, _| x - rough) / len
 }
 
 pub fn norm(operands: &[&Tensor], kind: Kind) -> Result<Tensor> {
@@ -56,7 +64,9 @@ pub fn norm(operands: &[&Tensor], kind: Kind) -> Result<Tensor> {
             }
         },
     );
-    graph::fused("norm", operands, output, operands[0].shape(), move |pass| backward(&pass, kind))
+    graph::fused(Label::droppable("norm"), operands, output, operands[0].shape(), move |pass| {
+        backward(&pass, kind)
+    })
 }
 
 fn backward(pass: &Backward<'_>, kind: Kind) -> Result<Gradients> {

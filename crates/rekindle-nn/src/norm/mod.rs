@@ -5,7 +5,11 @@ mod fused;
 use candle_core::{D, Module, Result, Tensor, bail};
 use candle_nn::{LayerNormConfig, VarBuilder};
 
-use crate::{graph, path::is_fused};
+use crate::{
+    graph::{self, Label},
+    path::is_fused,
+    probing,
+};
 
 /// Layer normalisation over the last dimension.
 ///
@@ -117,8 +121,10 @@ impl RmsNorm {
 
 impl Module for LayerNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        let mut operands = vec![xs, &self.weight];
-        operands.extend(&self.bias);
+        let weight = probing::weight(&self.weight);
+        let bias = self.bias.as_ref().map(probing::weight);
+        let mut operands = vec![xs, &weight];
+        operands.extend(&bias);
         let width = xs.dim(D::Minus1)?;
         if let Some(other) = operands[1..].iter().find(|operand| operand.dims() != [width]) {
             bail!(
@@ -134,7 +140,9 @@ impl Module for LayerNorm {
         } else if is_fused {
             fused::norm(&operands, kind)
         } else {
-            graph::recompute("norm", &operands, move |operands| portable(operands, kind))
+            graph::recompute(Label::droppable("norm"), &operands, move |operands| {
+                portable(operands, kind)
+            })
         }
     }
 }
@@ -148,7 +156,10 @@ impl Module for RmsNorm {
 fn portable(operands: &[Tensor], kind: Kind) -> Result<Tensor> {
     let mut xs = operands[0].clone();
     if kind.removes_mean {
-        xs = xs.broadcast_sub(&xs.mean_keepdim(D::Minus1)?)?;
+        // The second time takes out the rounding of the first, which a small epsilon would blow up.
+        for _ in 0..2 {
+            xs = xs.broadcast_sub(&xs.mean_keepdim(D::Minus1)?)?;
+        }
     }
     let deviation = (xs.sqr()?.mean_keepdim(D::Minus1)? + kind.eps)?.sqrt()?;
     let scaled = xs.broadcast_div(&deviation)?.broadcast_mul(&operands[1])?;

@@ -12,7 +12,7 @@ use crate::{
 
 pub fn pool(pooling: Pooling, xs: &Tensor, shape: Shape) -> Result<Tensor> {
     let input_size = pooling.rows.input_len * pooling.columns.input_len;
-    let output_size = pooling.rows.starts.len() * pooling.columns.starts.len();
+    let output_size = pooling.rows.windows.len() * pooling.columns.windows.len();
     let planes = xs.elem_count() / input_size;
     let values = Values::of(xs)?;
     let output = map_rows(planes, output_size, |plane, out| {
@@ -28,51 +28,53 @@ pub fn pool(pooling: Pooling, xs: &Tensor, shape: Shape) -> Result<Tensor> {
     })
 }
 
+/// The rows and the columns of one output's inputs.
+type Window<'a> = (&'a Range<usize>, &'a Range<usize>);
+
 impl Pooling {
     fn forward(&self, plane: &[f32], out: &mut [f32]) {
-        for (out, corner) in out.iter_mut().zip(self.corners()) {
+        for (out, window) in out.iter_mut().zip(self.windows()) {
             *out = if self.takes_max {
-                plane[self.position_of_max(plane, corner)]
+                plane[self.position_of_max(plane, window)]
             } else {
-                let sum: f32 = self.lines(corner).flat_map(|line| &plane[line]).sum();
-                sum / self.window_size()
+                let sum: f32 = self.positions(window).map(|position| plane[position]).sum();
+                sum / self.divisor(window)
             };
         }
     }
 
     fn backward(&self, plane: &[f32], grad: &[f32], sums: &mut [f32]) {
-        for (grad, corner) in grad.iter().zip(self.corners()) {
+        for (grad, window) in grad.iter().zip(self.windows()) {
             if self.takes_max {
-                sums[self.position_of_max(plane, corner)] += grad;
+                sums[self.position_of_max(plane, window)] += grad;
                 continue;
             }
-            let share = grad / self.window_size();
-            for position in self.lines(corner).flatten() {
+            let share = grad / self.divisor(window);
+            for position in self.positions(window) {
                 sums[position] += share;
             }
         }
     }
 
-    /// Where each window starts in a plane, in the order of the outputs.
-    fn corners(&self) -> impl Iterator<Item = usize> {
-        self.rows.starts.iter().flat_map(|row| {
-            let start = row * self.columns.input_len;
-            self.columns.starts.iter().map(move |column| start + column)
-        })
+    /// In the order of the outputs.
+    fn windows(&self) -> impl Iterator<Item = Window<'_>> {
+        let columns = &self.columns.windows;
+        self.rows
+            .windows
+            .iter()
+            .flat_map(move |rows| columns.iter().map(move |columns| (rows, columns)))
     }
 
-    /// The rows of one window.
-    fn lines(&self, corner: usize) -> impl Iterator<Item = Range<usize>> {
-        (0..self.rows.window).map(move |row| {
-            let start = corner + row * self.columns.input_len;
-            start..start + self.columns.window
-        })
+    /// Where a window's elements lie in a plane.
+    fn positions(&self, (rows, columns): Window<'_>) -> impl Iterator<Item = usize> {
+        let width = self.columns.input_len;
+        rows.clone().flat_map(move |row| row * width + columns.start..row * width + columns.end)
     }
 
     /// A NaN counts as the largest, so that it is not hidden.
-    fn position_of_max(&self, plane: &[f32], corner: usize) -> usize {
-        let mut best = corner;
-        for position in self.lines(corner).flatten() {
+    fn position_of_max(&self, plane: &[f32], window: Window<'_>) -> usize {
+        let mut best = window.0.start * self.columns.input_len + window.1.start;
+        for position in self.positions(window) {
             if plane[position] > plane[best] || plane[position].is_nan() {
                 best = position;
             }
@@ -80,7 +82,7 @@ impl Pooling {
         best
     }
 
-    fn window_size(&self) -> f32 {
-        (self.rows.window * self.columns.window) as f32
+    fn divisor(&self, (rows, columns): Window<'_>) -> f32 {
+        (self.rows.divisor(rows) * self.columns.divisor(columns)) as f32
     }
 }

@@ -147,7 +147,7 @@ impl<S: Simd, const VECTORS: usize> Block<'_, S, VECTORS> {
                     let factor = simd.splat_f32s(left(row, k));
                     for vector in 0..VECTORS {
                         let sum = &mut sums[row][vector];
-                        *sum = simd.mul_add_e_f32s(factor, right[vector], *sum);
+                        *sum = simd.mul_add_f32s(factor, right[vector], *sum);
                     }
                 }
             }

@@ -1,8 +1,12 @@
 //! Cross-entropy on the CPU.
 
-use candle_core::{D, Device, Result, Tensor, bail};
+use candle_core::{D, Device, Result, Tensor};
 
-use super::{CrossEntropy, NAME, mean_of_nothing, rows_per_chunk};
+use super::{
+    NAME,
+    labels::{Labels, Target},
+    rows_per_chunk,
+};
 use crate::{
     cpu::{
         Values, Weight,
@@ -14,19 +18,9 @@ use crate::{
     linear::fused::column_sums,
 };
 
-/// A row whose label is not ignored.
-#[derive(Clone, Copy)]
-struct Target {
-    row: usize,
-    class: usize,
-}
-
-pub fn of_logits(loss: CrossEntropy, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+pub fn of_logits(smoothing: f64, logits: &Tensor, labels: &Labels) -> Result<Tensor> {
     let classes = logits.dim(D::Minus1)?;
-    let targets = targets(loss, labels, classes)?;
-    if targets.is_empty() {
-        return mean_of_nothing(&[logits]);
-    }
+    let targets = labels.targets.clone();
     let values = Values::of(logits)?;
     let chunk_rows = rows_per_chunk(targets.len(), classes);
     let mut chunk = vec![0.; chunk_rows * classes];
@@ -34,7 +28,7 @@ pub fn of_logits(loss: CrossEntropy, logits: &Tensor, labels: &Tensor) -> Result
     for targets in targets.chunks(chunk_rows) {
         let chunk = &mut chunk[..targets.len() * classes];
         select_rows(chunk, &values, targets);
-        total += score(loss, chunk, targets, None);
+        total += score(smoothing, chunk, targets, None);
     }
 
     let mean = Tensor::new((total / targets.len() as f64) as f32, &Device::Cpu)?;
@@ -52,7 +46,7 @@ pub fn of_logits(loss: CrossEntropy, logits: &Tensor, labels: &Tensor) -> Result
             |index, out| {
                 if let Some(class) = class_of_row[index] {
                     out.copy_from_slice(row(&values, index, classes));
-                    score_row(loss, out, class, Some(weight));
+                    score_row(smoothing, out, class, Some(weight));
                 }
             },
         );
@@ -64,18 +58,15 @@ pub fn of_logits(loss: CrossEntropy, logits: &Tensor, labels: &Tensor) -> Result
 ///
 /// The gradients are made while each chunk's logits are at hand, which saves computing those twice.
 /// The backward pass only scales them.
-pub fn of_head(loss: CrossEntropy, operands: &[&Tensor], labels: &Tensor) -> Result<Tensor> {
+pub fn of_head(smoothing: f64, operands: &[&Tensor], labels: &Labels) -> Result<Tensor> {
     let (classes, width) = operands[1].dims2()?;
-    let targets = targets(loss, labels, classes)?;
-    if targets.is_empty() {
-        return mean_of_nothing(operands);
-    }
+    let targets = labels.targets.clone();
     let hidden = Values::of(operands[0])?;
     let weight = Weight::of(operands[1])?;
     let bias = Values::of_optional(operands.get(2).copied())?;
     let start = bias.as_deref().map_or(Start::Zero, Start::Bias);
     let mut sums = HeadGradients::new(operands);
-    let row_weight = (graph::tracked_count(operands) > 0).then_some(1. / targets.len() as f32);
+    let row_weight = graph::is_recorded(operands).then_some(1. / targets.len() as f32);
 
     let chunk_rows = rows_per_chunk(targets.len(), classes);
     let mut inputs = vec![0.; chunk_rows * width];
@@ -87,7 +78,7 @@ pub fn of_head(loss: CrossEntropy, operands: &[&Tensor], labels: &Tensor) -> Res
         let inputs = Matrix::new(inputs, targets.len(), width);
         let logits = &mut logits[..targets.len() * classes];
         weight.multiply_transposed(logits, start, inputs);
-        total += score(loss, logits, targets, row_weight);
+        total += score(smoothing, logits, targets, row_weight);
         sums.add(Matrix::new(logits, targets.len(), classes), inputs, &weight, targets);
     }
 
@@ -119,7 +110,7 @@ struct HeadGradients {
 impl HeadGradients {
     fn new(operands: &[&Tensor]) -> Self {
         let zeros_if_wanted = |index: usize| {
-            let operand = operands.get(index).filter(|operand| operand.track_op())?;
+            let operand = operands.get(index).filter(|operand| graph::is_recorded(&[operand]))?;
             Some(vec![0.; operand.elem_count()])
         };
         Self {
@@ -158,21 +149,6 @@ impl HeadGradients {
     }
 }
 
-fn targets(loss: CrossEntropy, labels: &Tensor, classes: usize) -> Result<Vec<Target>> {
-    let mut targets = Vec::new();
-    for (row, label) in labels.to_vec1::<i64>()?.into_iter().enumerate() {
-        match usize::try_from(label) {
-            _ if label == loss.ignored_label => {}
-            Ok(class) if class < classes => targets.push(Target { row, class }),
-            _ => bail!(
-                "row {row} has the label {label}, and the classes are 0..{classes}; to pass over it, use \
-                 `CrossEntropy::ignore_label`"
-            ),
-        }
-    }
-    Ok(targets)
-}
-
 fn select_rows(out: &mut [f32], matrix: &[f32], targets: &[Target]) {
     let width = out.len() / targets.len();
     parallel::for_each_row(out, width, |index, out| {
@@ -181,14 +157,14 @@ fn select_rows(out: &mut [f32], matrix: &[f32], targets: &[Target]) {
 }
 
 /// [`score_row`] on each row, and the sum of their losses.
-fn score(loss: CrossEntropy, logits: &mut [f32], targets: &[Target], weight: Option<f32>) -> f64 {
+fn score(smoothing: f64, logits: &mut [f32], targets: &[Target], weight: Option<f32>) -> f64 {
     let classes = logits.len() / targets.len();
     let mut losses = vec![0.; targets.len()];
     let rows = logits.chunks_mut(classes).zip(targets).zip(&mut losses);
     parallel::for_each(rows, |((logits, target), out)| {
         *out = vectorized(
             #[inline(always)]
-            || score_row(loss, logits, target.class, weight),
+            || score_row(smoothing, logits, target.class, weight),
         );
     });
     losses.into_iter().map(f64::from).sum()
@@ -196,8 +172,8 @@ fn score(loss: CrossEntropy, logits: &mut [f32], targets: &[Target], weight: Opt
 
 /// Returns one row's loss. With a `weight`, it leaves the gradient of `weight` times that in `logits`.
 #[inline(always)]
-fn score_row(loss: CrossEntropy, logits: &mut [f32], class: usize, weight: Option<f32>) -> f32 {
-    let smoothing = loss.smoothing as f32;
+fn score_row(smoothing: f64, logits: &mut [f32], class: usize, weight: Option<f32>) -> f32 {
+    let smoothing = smoothing as f32;
     let share_of_each = smoothing / logits.len() as f32;
     let largest = math::max(logits);
     let mut expected_logit = (1. - smoothing) * (logits[class] - largest);
@@ -213,5 +189,5 @@ fn score_row(loss: CrossEntropy, logits: &mut [f32], class: usize, weight: Optio
         }
         logits[class] -= (1. - smoothing) * weight;
     }
-    sum.ln() - expected_logit
+    libm::logf(sum) - expected_logit
 }

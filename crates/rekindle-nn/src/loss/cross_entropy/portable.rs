@@ -1,8 +1,8 @@
-//! Cross-entropy on any device. Nothing is read back from it.
+//! Cross-entropy on any device.
 
 use candle_core::{D, Result, Tensor};
 
-use super::{CrossEntropy, NAME, rows_per_chunk};
+use super::{NAME, labels::Labels, rows_per_chunk};
 use crate::{
     cpu::parallel::ranges,
     graph::{self, Backward, Gradients},
@@ -10,8 +10,8 @@ use crate::{
     path::{wide_dtype, widen},
 };
 
-pub fn of_logits(loss: CrossEntropy, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
-    let targets = Targets::new(loss, labels, logits)?;
+pub fn of_logits(smoothing: f64, logits: &Tensor, labels: &Labels) -> Result<Tensor> {
+    let targets = Targets::new(smoothing, labels, logits)?;
     let mean = (targets.total_loss(&widen(&as_rows(&logits.detach())?)?)? / &targets.count)?;
     graph::attach(NAME, &[logits], mean, move |pass| {
         let logits = widen(&as_rows(&pass.inputs[0])?)?;
@@ -20,8 +20,8 @@ pub fn of_logits(loss: CrossEntropy, logits: &Tensor, labels: &Tensor) -> Result
 }
 
 /// `operands` are the hidden states, the head's weight and perhaps its bias.
-pub fn of_head(loss: CrossEntropy, operands: &[&Tensor], labels: &Tensor) -> Result<Tensor> {
-    let targets = Targets::new(loss, labels, operands[0])?;
+pub fn of_head(smoothing: f64, operands: &[&Tensor], labels: &Labels) -> Result<Tensor> {
+    let targets = Targets::new(smoothing, labels, operands[0])?;
     let detached = Vec::from_iter(operands.iter().map(|operand| operand.detach()));
     let mut total = targets.count.zeros_like()?;
     for (hidden, targets) in chunks(&detached, &targets)? {
@@ -92,12 +92,11 @@ struct Targets {
 }
 
 impl Targets {
-    fn new(loss: CrossEntropy, labels: &Tensor, like: &Tensor) -> Result<Self> {
-        let labels = labels.to_device(like.device())?.unsqueeze(1)?;
-        let is_counted = labels.ne(loss.ignored_label)?;
+    fn new(smoothing: f64, labels: &Labels, like: &Tensor) -> Result<Self> {
+        let (classes, is_counted) = labels.columns(like.device())?;
         Ok(Self {
-            smoothing: loss.smoothing,
-            classes: is_counted.where_cond(&labels, &labels.zeros_like()?)?,
+            smoothing,
+            classes,
             count: is_counted.to_dtype(wide_dtype(like.dtype()))?.sum_all()?,
             is_counted,
         })
