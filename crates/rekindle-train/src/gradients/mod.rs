@@ -1,11 +1,11 @@
 mod clipping;
-mod reading;
+mod stats;
 
 use std::collections::BTreeMap;
 
 use candle_core::{DType, Device, Tensor, Var};
 pub use clipping::Clipping;
-pub use reading::Reading;
+pub use stats::GradientStats;
 
 use crate::{Error, Params, Result, error::invalid};
 
@@ -101,8 +101,8 @@ impl Gradients {
     /// [`Error::Invalid`] unless the bound is above 0, and [`Error::Candle`] if a tensor operation
     /// fails.
     pub fn clip(&mut self, clipping: Clipping) -> Result<f64> {
-        let reading = Reading::take(self, None, Some(clipping))?;
-        let norm = clipping.norm(clipping.join(reading.norm_parts.into_values()));
+        let stats = GradientStats::of(self, None, Some(clipping))?;
+        let norm = clipping.norm(clipping.join(stats.norm_parts.into_values()));
         self.clip_from(norm, clipping)?;
         Ok(norm)
     }

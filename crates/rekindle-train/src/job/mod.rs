@@ -31,6 +31,16 @@ impl Job {
         self.0.rank()
     }
 
+    /// Takes this rank's part in an exchange by telling the others its error, and returns that.
+    pub fn share_error(&self, call: &str, error: Error) -> Error {
+        let message = Message::<()> { call: call.into(), payload: Err(error.to_string()) };
+        if let Ok(bytes) = serde_json::to_vec(&message) {
+            // If the ranks cannot talk either, this rank's own error still says most.
+            let _ = self.0.all_gather(&bytes);
+        }
+        error
+    }
+
     /// Every rank's value, in their order. If one rank has an error, all fail.
     pub fn exchange<T: Serialize + DeserializeOwned>(
         &self,

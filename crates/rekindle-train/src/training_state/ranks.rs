@@ -1,17 +1,26 @@
 //! The step's decisions, which are those of the whole job if it has several ranks.
 
+use candle_core::Tensor;
 use rekindle_runtime::{Collectives, Rank};
 use rekindle_state::Placement;
 use serde::{Deserialize, Serialize};
 
-use super::TrainingState;
-use super::batch_source::BatchSource;
+use super::{TrainingState, batch_source::BatchSource};
 use crate::{
-    Clipping, Optimizer, Result,
+    Clipping, Gradients, Optimizer, Result,
     error::{invalid, require_non_negative},
-    gradients::Reading,
+    gradients::GradientStats,
     job::{Exact, Job},
 };
+
+/// This rank's part of a batch, after its backward pass.
+pub struct Batch {
+    pub gradients: Gradients,
+    /// It holds no graph.
+    pub loss: Tensor,
+    /// The weight that the program gave it.
+    pub weight: Option<f64>,
+}
 
 /// How a batch counts.
 #[derive(Clone, Copy)]
@@ -23,7 +32,7 @@ pub struct Share {
 }
 
 /// What holds for the whole job's batch.
-pub struct Verdict {
+pub struct BatchStats {
     pub loss: f64,
     /// The first parameter whose gradient is not finite.
     pub non_finite: Option<String>,
@@ -39,7 +48,7 @@ struct Part {
     is_given: bool,
 }
 
-/// What one rank adds to a [`Verdict`].
+/// What one rank adds to the [`BatchStats`].
 #[derive(Serialize, Deserialize)]
 struct Report {
     loss: Exact,
@@ -94,17 +103,22 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         self.job.as_ref().map(Job::rank)
     }
 
-    /// `weight` is the one that the program gave, or the reason that this rank has no batch.
-    pub(super) fn weigh(&self, weight: Result<Option<f64>>) -> Result<Share> {
+    /// The first exchange of a step, in which a rank also tells the others if it has no batch.
+    pub(super) fn agree_on_share(&self, batch: Result<Batch>) -> Result<(Batch, Share)> {
+        let batch = batch.and_then(|batch| self.validate(batch));
         let Some(job) = &self.job else {
-            return Ok(Share { weight: weight?.unwrap_or(1.), fraction: 1. });
+            let batch = batch?;
+            let share = Share { weight: batch.weight.unwrap_or(1.), fraction: 1. };
+            return Ok((batch, share));
         };
+        let call = format!("batch {}", self.progress.position.batches);
+        let batch = batch.map_err(|error| job.share_error(&call, error))?;
         let samples = self.samples_taken.unwrap_or(1) as f64;
-        let own = weight.map(|weight| Part {
-            weight: Exact::new(weight.unwrap_or(samples)),
-            is_given: weight.is_some(),
-        });
-        let parts = job.exchange(&format!("batch {}", self.progress.position.batches), own)?;
+        let own = Part {
+            weight: Exact::new(batch.weight.unwrap_or(samples)),
+            is_given: batch.weight.is_some(),
+        };
+        let parts = job.exchange(&call, Ok(own))?;
         let is_given = parts[0].is_given;
         if parts.iter().any(|part| part.is_given != is_given) {
             return Err(invalid(
@@ -114,35 +128,52 @@ impl<O: Optimizer, B> TrainingState<O, B> {
 
         let total: f64 = parts.iter().map(|part| part.weight.get()).sum();
         if total == 0. {
-            return Ok(Share { weight: 0., fraction: 0. });
+            return Ok((batch, Share { weight: 0., fraction: 0. }));
         }
         let fraction = parts[job.rank().index()].weight.get() / total;
-        Ok(Share { weight: if is_given { total } else { 1. }, fraction })
+        let weight = if is_given { total } else { 1. };
+        Ok((batch, Share { weight, fraction }))
     }
 
-    pub(super) fn judge(
+    /// The last exchange of a step.
+    pub(super) fn agree_on_stats(
         &self,
-        reading: Result<Reading>,
+        gradients: &Gradients,
+        loss: &Tensor,
         share: Share,
-        clipping: Option<Clipping>,
-    ) -> Result<Verdict> {
-        let own = reading.and_then(|reading| self.report(reading, share, clipping));
+        is_update: bool,
+    ) -> Result<BatchStats> {
+        let clipping = self.progress.settings.clipping.filter(|_| is_update);
+        let own_report = || {
+            if is_update && self.job.is_some() {
+                // After this exchange, one rank's refusal would come too late for the others.
+                self.optimizer.check(gradients, self.rates())?;
+            }
+            let stats = GradientStats::of(gradients, Some(loss), clipping)?;
+            self.report(stats, share, clipping)
+        };
+        let own = own_report();
         let reports = match &self.job {
             Some(job) => job.exchange("verdict", own)?,
             None => vec![own?],
         };
         let norm_parts = reports.iter().filter_map(|report| report.norm_part).map(Exact::get);
-        Ok(Verdict {
+        Ok(BatchStats {
             loss: reports.iter().map(|report| report.loss.get()).sum(),
             norm: clipping.map(|clipping| clipping.norm(clipping.join(norm_parts))),
             non_finite: reports.into_iter().filter_map(|report| report.non_finite).min(),
         })
     }
 
-    fn report(&self, reading: Reading, share: Share, clipping: Option<Clipping>) -> Result<Report> {
+    fn report(
+        &self,
+        stats: GradientStats,
+        share: Share,
+        clipping: Option<Clipping>,
+    ) -> Result<Report> {
         let is_first = self.rank().is_none_or(|rank| rank.index() == 0);
         let mut parts = Vec::new();
-        for (name, part) in reading.norm_parts {
+        for (name, part) in stats.norm_parts {
             if self.job.is_none() {
                 self.check_clipping_alone(&name)?;
             }
@@ -152,8 +183,8 @@ impl<O: Optimizer, B> TrainingState<O, B> {
             }
         }
         Ok(Report {
-            loss: Exact::new(part_of(reading.loss, share.fraction)),
-            non_finite: reading.non_finite,
+            loss: Exact::new(part_of(stats.loss, share.fraction)),
+            non_finite: stats.non_finite,
             norm_part: clipping.map(|clipping| Exact::new(clipping.join(parts))),
         })
     }

@@ -5,14 +5,13 @@ use rekindle_runtime::warn;
 
 use super::{
     NonFinite, TrainingState,
-    progress::LoopSettings,
-    ranks::{Share, Verdict},
+    progress::{LoopSettings, Position},
+    ranks::{Batch, Share},
 };
 use crate::{
     Error, Gradients, Optimizer, Rates, Result,
     buffers::BufferBackup,
     error::{require, require_non_negative},
-    gradients::Reading,
 };
 
 impl<O: Optimizer, B> TrainingState<O, B> {
@@ -24,7 +23,8 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     /// [`Error::Invalid`] if `loss` does not have exactly one element. Otherwise as
     /// [`Gradients::of`] and [`apply_gradients`](Self::apply_gradients).
     pub fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.take_batch(self.backward(loss), loss, None)
+        let batch = self.backward(loss, None);
+        self.take_batch(batch)
     }
 
     /// [`backward_step`](Self::backward_step), for batches or ranks' shares of unequal size.
@@ -37,7 +37,8 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     ///
     /// As `backward_step`, and unless `weight` is finite and at least 0.
     pub fn backward_step_weighted(&mut self, loss: &Tensor, weight: f64) -> Result<()> {
-        self.take_batch(self.backward(loss), loss, Some(weight))
+        let batch = self.backward(loss, Some(weight));
+        self.take_batch(batch)
     }
 
     /// The second half of [`backward_step`](Self::backward_step), for gradients that you have
@@ -52,7 +53,8 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     /// [observer](rekindle_state::Metrics::observe) fails, the batch has already counted.
     /// With [collectives](Self::with_collectives), also [`Error::OtherRank`] and [`Error::Collectives`].
     pub fn apply_gradients(&mut self, gradients: Gradients, loss: f64) -> Result<()> {
-        self.take_batch(Ok(gradients), &Tensor::new(loss, &Device::Cpu)?, None)
+        let loss = Tensor::new(loss, &Device::Cpu)?;
+        self.take_batch(Ok(Batch { gradients, loss, weight: None }))
     }
 
     /// The second half of [`backward_step_weighted`](Self::backward_step_weighted).
@@ -66,10 +68,11 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         loss: f64,
         weight: f64,
     ) -> Result<()> {
-        self.take_batch(Ok(gradients), &Tensor::new(loss, &Device::Cpu)?, Some(weight))
+        let loss = Tensor::new(loss, &Device::Cpu)?;
+        self.take_batch(Ok(Batch { gradients, loss, weight: Some(weight) }))
     }
 
-    fn backward(&self, loss: &Tensor) -> Result<Gradients> {
+    pub(super) fn backward(&self, loss: &Tensor, weight: Option<f64>) -> Result<Batch> {
         self.integrity.check()?;
         require(
             loss.elem_count() == 1,
@@ -77,83 +80,81 @@ impl<O: Optimizer, B> TrainingState<O, B> {
             format_args!("of shape {:?}", loss.shape()),
             "one number; take its mean",
         )?;
-        Gradients::of(loss, &self.params)
+        let gradients = match Gradients::of(loss, &self.params) {
+            // The other ranks have the batch, so this one's loss may be any constant.
+            Err(Error::MissingGradient { .. }) if self.is_idle_rank(weight) => Gradients::default(),
+            gradients => gradients?,
+        };
+        Ok(Batch { gradients, loss: loss.detach(), weight })
     }
 
-    /// A rank that has no `gradients` comes here too, so that the others hear why and do not wait.
-    fn take_batch(
-        &mut self,
-        gradients: Result<Gradients>,
-        loss: &Tensor,
-        weight: Option<f64>,
-    ) -> Result<()> {
-        let has_no_samples = self.job.is_some()
-            && weight.map_or(self.samples_taken == Some(0), |weight| weight == 0.);
-        let (mut gradients, checked) = match gradients {
-            Ok(gradients) => (gradients, self.check_batch(weight)),
-            // The other ranks have the batch, so this one's loss may be any constant.
-            Err(Error::MissingGradient { .. }) if has_no_samples => {
-                (Gradients::default(), self.check_batch(weight))
-            }
-            Err(error) => (Gradients::default(), Err(error)),
+    /// Whether this is a rank whose part of the batch has no samples.
+    pub(super) fn is_idle_rank(&self, weight: Option<f64>) -> bool {
+        let has_no_samples = match weight {
+            Some(weight) => weight == 0.,
+            None => self.samples_taken == Some(0),
         };
-        let share = self.weigh(checked.map(|()| weight))?;
-        if share.weight == 0. {
-            return self.pass_over();
-        }
+        self.job.is_some() && has_no_samples
+    }
 
-        // These are copies until the end, so that a refused step leaves the state as it was.
-        let mut next = self.progress.position;
+    /// A rank that has no batch comes here too, so that the others hear why and do not wait.
+    pub(super) fn take_batch(&mut self, batch: Result<Batch>) -> Result<()> {
+        let (Batch { mut gradients, loss, .. }, share) = self.agree_on_share(batch)?;
+        if share.weight == 0. {
+            return self.skip_batch();
+        }
         let LoopSettings { accumulation, clipping } = self.progress.settings;
-        let is_update = next.pending_batches + 1 >= accumulation;
-        let clipping = clipping.filter(|_| is_update);
+        let is_update = self.progress.position.pending_batches + 1 >= accumulation;
         self.accumulate(&mut gradients, share, is_update)?;
 
-        let mut reading = Reading::take(&gradients, Some(loss), clipping);
-        if is_update && self.job.is_some() {
-            // Past the verdict, one rank's refusal would come too late for the others.
-            reading = self.optimizer.check(&gradients, self.rates()).and(reading);
-        }
-        let Verdict { loss, non_finite, norm } = self.judge(reading, share, clipping)?;
-        let is_finite = non_finite.is_none() && loss.is_finite();
+        let stats = self.agree_on_stats(&gradients, &loss, share, is_update)?;
+        let is_finite = stats.non_finite.is_none() && stats.loss.is_finite();
         if !is_finite && self.non_finite != NonFinite::Allow {
-            return self.reject(loss, non_finite);
+            return self.reject(stats.loss, stats.non_finite);
         }
-        next.add_batch(loss, share.weight);
 
-        let step_before = self.step();
-        let mut lr = None;
-        let mut rate_change = None;
-        if is_update {
-            rate_change = self.check_imported_rate();
-            lr = self.optimizer.scheduled_lr(self.rates());
-            if let Some((norm, clipping)) = norm.zip(clipping) {
-                gradients.clip_from(norm, clipping)?;
-            }
-            next.gradient_norm = norm;
-            self.update_parameters(&gradients)?;
-            next.finish_update();
-            gradients = Gradients::default();
+        // This is a copy until the end, so that a refused update leaves the state as it was.
+        let mut next = self.progress.position;
+        next.add_batch(stats.loss, share.weight);
+        if !is_update {
+            return self.finish_batch(next, gradients);
         }
-        self.progress.position = next;
-        self.progress.pending = gradients;
-        self.bookmark = None;
-        self.prepare_for_batch()?;
+        if let Some((norm, clipping)) = stats.norm.zip(clipping) {
+            gradients.clip_from(norm, clipping)?;
+        }
+        next.gradient_norm = stats.norm;
+        self.update(next, &gradients)
+    }
+
+    /// Fails unless the state can take a batch of this weight.
+    pub(super) fn validate(&self, batch: Batch) -> Result<Batch> {
+        self.integrity.check()?;
+        let accumulation = self.progress.settings.accumulation;
+        require(accumulation > 0, "accumulation", accumulation, "1 or more")?;
+        require_non_negative("weight", batch.weight.unwrap_or(1.))?;
+        Ok(batch)
+    }
+
+    fn update(&mut self, mut next: Position, gradients: &Gradients) -> Result<()> {
+        let step_before = self.step();
+        let rate_change = self.check_imported_rate();
+        let lr = self.optimizer.scheduled_lr(self.rates());
+        self.update_parameters(gradients)?;
+        next.finish_update();
+        self.finish_batch(next, Gradients::default())?;
+
         // Only now, since an observer may fail on one rank while the others update.
         if let Some(text) = rate_change {
             self.metrics.note(step_before, "changed", text)?;
         }
-        if is_update {
-            self.record_update(lr)?;
-        }
-        Ok(())
+        self.record_update(lr)
     }
 
-    fn check_batch(&self, weight: Option<f64>) -> Result<()> {
-        self.integrity.check()?;
-        let accumulation = self.progress.settings.accumulation;
-        require(accumulation > 0, "accumulation", accumulation, "1 or more")?;
-        require_non_negative("weight", weight.unwrap_or(1.))
+    fn finish_batch(&mut self, next: Position, pending: Gradients) -> Result<()> {
+        self.progress.position = next;
+        self.progress.pending = pending;
+        self.bookmark = None;
+        self.prepare_for_batch()
     }
 
     /// Turns a batch's gradients into the weighted sum so far or, for an update, into the mean over
@@ -221,7 +222,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
                 warn(format_args!("after step {step}, {text}"));
                 position.skipped += 1;
                 position.skipped_in_a_row += 1;
-                self.pass_over()?;
+                self.skip_batch()?;
                 Ok(self.metrics.note(step, "skipped", text)?)
             }
             _ => {
@@ -233,7 +234,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         }
     }
 
-    fn pass_over(&mut self) -> Result<()> {
+    fn skip_batch(&mut self) -> Result<()> {
         self.buffers.put_back()?;
         self.progress.position.batches += 1;
         self.bookmark = None;

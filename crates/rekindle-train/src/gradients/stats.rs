@@ -7,7 +7,7 @@ use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 use super::{Clipping, Gradients, to_f64};
 use crate::Result;
 
-pub struct Reading {
+pub struct GradientStats {
     /// 0 if none was given.
     pub loss: f64,
     /// The first parameter whose gradient holds a NaN, an infinity, or a value too large to square.
@@ -20,8 +20,8 @@ pub struct Reading {
 #[derive(Default)]
 struct Scalars(Vec<Tensor>);
 
-impl Reading {
-    pub fn take(
+impl GradientStats {
+    pub fn of(
         gradients: &Gradients,
         loss: Option<&Tensor>,
         clipping: Option<Clipping>,
@@ -51,21 +51,21 @@ impl Reading {
 
         let values = scalars.read()?;
         let loss = loss.map_or(0., |index| values[index]);
-        let mut reading = Self { loss, non_finite: None, norm_parts: BTreeMap::new() };
+        let mut stats = Self { loss, non_finite: None, norm_parts: BTreeMap::new() };
         for (name, gradient, total, total_limit, part) in queued {
             // Many sound values may add up to a large sum, so a second look settles it.
             let is_unusable = !values[total].is_finite()
                 || (values[total] >= total_limit && exceeds_limit(gradient)?);
-            if is_unusable && reading.non_finite.is_none() {
-                reading.non_finite = Some(name.to_owned());
+            if is_unusable && stats.non_finite.is_none() {
+                stats.non_finite = Some(name.to_owned());
             }
             if clipping.is_some() {
                 // candle's maximum may pass a NaN over.
                 let part = if values[total].is_nan() { f64::NAN } else { values[part] };
-                reading.norm_parts.insert(name.to_owned(), part);
+                stats.norm_parts.insert(name.to_owned(), part);
             }
         }
-        Ok(reading)
+        Ok(stats)
     }
 }
 
