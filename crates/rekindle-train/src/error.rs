@@ -60,6 +60,20 @@ pub enum Error {
         reason: String,
     },
 
+    /// An optimizer has changed a weight between the forward pass and the backward pass. No weight has
+    /// changed since.
+    #[error(
+        "{} was updated after the forward pass that used it, so the gradients would be wrong. Compute \
+         each loss after the step before it, and pass what you keep from an earlier step through \
+         `nn::stop_gradient`",
+        parameter.as_ref().map_or("a weight of another model".into(), |name| format!("`{name}`"))
+    )]
+    #[non_exhaustive]
+    StaleGraph {
+        /// Its name, if it is among the parameters whose gradients were asked for.
+        parameter: Option<String>,
+    },
+
     /// A batch's loss or gradient holds a NaN or an infinity. The batch has not counted.
     #[error(
         "{} after step {step}, so the batch was refused and no weight has changed{}",

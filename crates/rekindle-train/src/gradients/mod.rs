@@ -1,10 +1,12 @@
 mod clipping;
+mod stale;
 mod stats;
 
 use std::collections::BTreeMap;
 
 use candle_core::{DType, Device, Tensor, Var};
 pub use clipping::Clipping;
+use rekindle_device::updates::note_update;
 pub use stats::GradientStats;
 
 use crate::{Error, Params, Result, error::invalid};
@@ -38,6 +40,7 @@ impl Gradients {
     ///
     /// [`Error::MissingGradient`] if one gets none, unless that is
     /// [allowed](Params::allow_missing_gradients). candle would skip it silently.
+    /// [`Error::StaleGraph`] if an optimizer has updated a weight since the forward pass used it.
     /// [`Error::Invalid`] if [pretrained weights](Params::starting_from) do not fit the model's names,
     /// [`Error::State`] if the parameters are unusable, and [`Error::Candle`] if the backward pass
     /// fails.
@@ -45,6 +48,10 @@ impl Gradients {
         params.integrity.check()?;
         // An optimizer of the user's own has not checked this.
         params.check_pretrained()?;
+        if let Some(stale) = stale::find_stale_weight(loss) {
+            let named = params.all().into_iter().find(|named| named.var.id() == stale);
+            return Err(Error::StaleGraph { parameter: named.map(|named| named.name) });
+        }
         let mut store = loss.backward()?;
         let mut gradients = Self::default();
         let mut missing = Vec::new();
@@ -115,6 +122,11 @@ impl Gradients {
             self.scale(factor)?;
         }
         Ok(())
+    }
+
+    /// Notes that these gradients' parameters have been updated, so that older graphs are refused.
+    pub(crate) fn note_update(&self) {
+        note_update(self.0.values().map(|(parameter, _)| parameter.as_tensor()));
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Tensor> {

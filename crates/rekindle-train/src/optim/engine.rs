@@ -122,6 +122,7 @@ impl<M: Method> Engine<M> {
                     slot.update(&methods[slot.group], gradient)?;
                 }
             }
+            gradients.note_update();
             Ok(())
         })
     }

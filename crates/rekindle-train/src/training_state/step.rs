@@ -250,6 +250,8 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         self.optimizer.check(gradients, rates)?;
         self.integrity.update(|| {
             self.optimizer.step(gradients, rates)?;
+            // An optimizer of the user's own has not done this.
+            gradients.note_update();
             match &mut self.ema {
                 Some(ema) => ema.update(),
                 None => Ok(()),
