@@ -102,7 +102,11 @@ impl Scalars {
 
 /// On a GPU, candle gives each result of a sum one block of threads. So rows are summed first.
 fn sum(tensor: &Tensor) -> Result<Tensor> {
-    if tensor.device().is_cpu() || tensor.rank() < 2 {
+    if tensor.device().is_cpu() {
+        // Unlike candle's, this adds in the same order on every processor.
+        return Ok(rekindle_nn::ops::sum_all(tensor)?);
+    }
+    if tensor.rank() < 2 {
         return Ok(tensor.sum_all()?);
     }
     Ok(tensor.flatten_from(1)?.sum(1)?.sum_all()?)

@@ -107,14 +107,16 @@ impl Curve {
             }
             Self::Step { period, gamma } => {
                 let decays = step / period.max(1);
-                base * gamma.powf(decays as f64)
+                base * libm::pow(gamma, decays as f64)
             }
             Self::MultiStep { ref milestones, gamma } => {
                 let decays = milestones.iter().filter(|milestone| **milestone <= step).count();
-                base * gamma.powf(decays as f64)
+                base * libm::pow(gamma, decays as f64)
             }
-            Self::Exponential { gamma } => base * gamma.powf(step as f64),
-            Self::Polynomial { steps, power } => base * (1. - progress(step, steps)).powf(power),
+            Self::Exponential { gamma } => base * libm::pow(gamma, step as f64),
+            Self::Polynomial { steps, power } => {
+                base * libm::pow(1. - progress(step, steps), power)
+            }
             Self::Sequential { ref first, milestone, ref then } => {
                 if step < milestone {
                     first.lr(step, base)

@@ -103,7 +103,8 @@ impl fmt::Debug for Rates<'_> {
 
 /// Half a cosine wave, from `start` at progress 0 to `end` at progress 1.
 fn cosine(start: f64, end: f64, progress: f64) -> f64 {
-    end + (start - end) * (1. + (std::f64::consts::PI * progress).cos()) / 2.
+    // The system's cosines and powers may differ in their last bit from one machine to the next.
+    end + (start - end) * (1. + libm::cos(std::f64::consts::PI * progress)) / 2.
 }
 
 /// A straight line, from `start` at progress 0 to `end` at progress 1.
