@@ -26,7 +26,9 @@ pub use error::{Error, Result};
 pub use exactness::{ExactnessError, check_exact_resume};
 pub use gradient_check::{WrongGradient, check_gradients};
 pub use gradients::{Clipping, Gradients};
-pub use optim::{Adam, AdamConfig, AdamW, Group, Optimizer, Sgd, SgdConfig, StateNotSaved};
+pub use optim::{
+    Adam, AdamConfig, AdamW, Group, Muon, MuonConfig, Optimizer, Sgd, SgdConfig, StateNotSaved,
+};
 pub use params::{Params, ParamsReport};
 pub use sampler::Sampler;
 pub use schedule::{OneCycle, Plateau, Rates, Schedule, Scheduler};

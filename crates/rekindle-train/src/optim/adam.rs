@@ -122,7 +122,7 @@ impl<'de> Deserialize<'de> for AdamConfig {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct AdamMethod {
+pub(super) struct AdamMethod {
     lr: f64,
     beta1: f64,
     beta2: f64,
@@ -135,7 +135,7 @@ struct AdamMethod {
 }
 
 impl AdamMethod {
-    fn new(config: AdamConfig, decoupled: bool) -> Self {
+    pub(super) fn new(config: AdamConfig, decoupled: bool) -> Self {
         let AdamConfig { lr, betas: (beta1, beta2), eps, weight_decay, amsgrad } = config;
         let default_weight_decay = if decoupled { 0.01 } else { 0. };
         let weight_decay = weight_decay.unwrap_or(default_weight_decay);

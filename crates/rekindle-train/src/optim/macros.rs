@@ -38,12 +38,28 @@ macro_rules! optimizer {
             }
         }
 
+        $crate::optim::macros::delegate_to_engine!($name, $kind);
+    };
+}
+pub(super) use optimizer;
+
+/// Implements `Optimizer` and `Stateful` for a tuple struct that holds an `Engine`.
+macro_rules! delegate_to_engine {
+    ($name:ident, $kind:literal) => {
         impl $crate::Optimizer for $name {
-            fn step(&mut self, gradients: &$crate::Gradients, rates: $crate::Rates<'_>) -> $crate::Result<()> {
+            fn step(
+                &mut self,
+                gradients: &$crate::Gradients,
+                rates: $crate::Rates<'_>,
+            ) -> $crate::Result<()> {
                 self.0.step(gradients, rates)
             }
 
-            fn check(&self, gradients: &$crate::Gradients, rates: $crate::Rates<'_>) -> $crate::Result<()> {
+            fn check(
+                &self,
+                gradients: &$crate::Gradients,
+                rates: $crate::Rates<'_>,
+            ) -> $crate::Result<()> {
                 self.0.prepare(gradients, rates)?;
                 Ok(())
             }
@@ -58,7 +74,10 @@ macro_rules! optimizer {
                 Ok(self.0.state().kind($kind))
             }
 
-            fn restore(&mut self, restored: &rekindle_state::Restored<'_>) -> rekindle_state::Result<()> {
+            fn restore(
+                &mut self,
+                restored: &rekindle_state::Restored<'_>,
+            ) -> rekindle_state::Result<()> {
                 self.0.restore(restored)
             }
 
@@ -68,4 +87,4 @@ macro_rules! optimizer {
         }
     };
 }
-pub(super) use optimizer;
+pub(super) use delegate_to_engine;

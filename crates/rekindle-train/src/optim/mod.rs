@@ -4,6 +4,7 @@ mod engine;
 mod group;
 mod macros;
 mod method;
+mod muon;
 pub(crate) mod number;
 mod sgd;
 mod slot;
@@ -12,6 +13,7 @@ mod unsaved;
 
 pub use adam::{Adam, AdamConfig, AdamW};
 pub use group::Group;
+pub use muon::{Muon, MuonConfig};
 use rekindle_state::Stateful;
 pub use sgd::{Sgd, SgdConfig};
 pub use unsaved::StateNotSaved;

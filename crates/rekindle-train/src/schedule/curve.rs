@@ -25,6 +25,7 @@ pub struct Schedule(Curve);
 #[serde(tag = "kind", rename_all = "snake_case")]
 enum Curve {
     WarmupCosine { warmup_steps: u64, total_steps: u64, min_lr: f64 },
+    WarmupStableDecay { warmup_steps: u64, stable_steps: u64, decay_steps: u64, min_lr: f64 },
     Linear { start_factor: f64, end_factor: f64, steps: u64 },
     Cosine { steps: u64, min_lr: f64 },
     WarmRestarts { period: u64, growth: u64, min_lr: f64 },
@@ -40,6 +41,17 @@ impl Schedule {
     /// cosine to `min_lr` at `total_steps`, and stays there.
     pub fn warmup_cosine(warmup_steps: u64, total_steps: u64, min_lr: f64) -> Self {
         Self(Curve::WarmupCosine { warmup_steps, total_steps, min_lr })
+    }
+
+    /// Warms up linearly to the base learning rate, stays there for `stable_steps`, falls linearly to
+    /// `min_lr` over `decay_steps`, and stays there.
+    pub fn warmup_stable_decay(
+        warmup_steps: u64,
+        stable_steps: u64,
+        decay_steps: u64,
+        min_lr: f64,
+    ) -> Self {
+        Self(Curve::WarmupStableDecay { warmup_steps, stable_steps, decay_steps, min_lr })
     }
 
     /// `LinearLR`: the base learning rate times a factor that moves linearly, and then stays.
@@ -94,6 +106,16 @@ impl Curve {
                 }
                 let decay_steps = total_steps.saturating_sub(warmup_steps);
                 cosine(base, min_lr, progress(step - warmup_steps, decay_steps))
+            }
+            Self::WarmupStableDecay { warmup_steps, stable_steps, decay_steps, min_lr } => {
+                if step < warmup_steps {
+                    return base * progress(step + 1, warmup_steps);
+                }
+                match (step - warmup_steps).checked_sub(stable_steps) {
+                    None => base,
+                    Some(decayed) if decayed >= decay_steps => min_lr,
+                    Some(decayed) => linear(base, min_lr, progress(decayed, decay_steps)),
+                }
             }
             Self::Linear { start_factor, end_factor, steps } => {
                 base * linear(start_factor, end_factor, progress(step, steps))
