@@ -10,6 +10,8 @@ use signal_hook::{consts, flag};
 
 use crate::{Error, Result};
 
+static INSTALLED: Mutex<Option<StopSignal>> = Mutex::new(None);
+
 /// A request, by SIGTERM, SIGINT or SIGUSR1, that training stop at the next step.
 ///
 /// A second Ctrl-C ends the process at once. Repeats of the other signals do not, since
@@ -45,7 +47,6 @@ impl StopSignal {
     ///
     /// [`Error::Signal`] if the operating system refuses a handler.
     pub fn install() -> Result<Self> {
-        static INSTALLED: Mutex<Option<StopSignal>> = Mutex::new(None);
         let mut installed = INSTALLED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(signal) = &*installed {
             return Ok(signal.clone());
@@ -53,6 +54,12 @@ impl StopSignal {
         let signal = Self::register().map_err(Error::Signal)?;
         *installed = Some(signal.clone());
         Ok(signal)
+    }
+
+    /// The signal, if the program has [installed](Self::install) it. Long work in a library can heed a
+    /// stop request this way, and leave the handlers to the program.
+    pub fn installed() -> Option<Self> {
+        INSTALLED.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// Whether a stop has been requested. Cheap enough to ask at every step.

@@ -23,8 +23,8 @@ pub enum Error {
     #[error(
         "{} got no gradient, and would never train. Most likely the path to the loss crosses an \
          operation that candle cannot differentiate: its LayerNorm, RmsNorm, `softmax_last_dim`, \
-         `rope` or `sdpa`. Take those from `rekindle::nn`, and then run `check_gradients`, since \
-         other parameters may be getting only part of their gradient. If it is meant to be so, use \
+         `rope` or `sdpa`. Take those from `rekindle::nn`, and train with `train_step`, which also \
+         finds parameters that get only part of their gradient. If it is meant to be so, use \
          `Params::freeze` or `Params::allow_missing_gradients`",
         list_names(parameters)
     )]
@@ -34,13 +34,10 @@ pub enum Error {
         parameters: Vec<String>,
     },
 
-    /// [`check_gradients`](crate::check_gradients) has found gradients that are wrong.
+    /// A [gradient check](crate::check_gradients) has found gradients that are wrong. No weight has changed.
     #[error(
-        "the backward pass disagrees with finite differences: {}{}. Likely causes: a stray `detach`; \
-         candle's LayerNorm, RmsNorm, `softmax_last_dim`, `rope`, `sdpa` or `KvCache`, which cut the \
-         gradient; or its `max_pool2d`, `avg_pool2d`, `upsample_nearest2d` or `scatter`, which get it \
-         wrong. Take such operations from `rekindle::nn`. The fault lies between the loss and the \
-         wrong parameter that is nearest to it",
+        "the backward pass disagrees with finite differences: {}{}. {likely_cause}. Take such operations \
+         from `rekindle::nn`, and use `nn::stop_gradient` where a gradient is meant to stop",
         list_wrong(parameters),
         note_unexamined(*unexamined)
     )]
@@ -50,6 +47,8 @@ pub enum Error {
         parameters: Vec<WrongGradient>,
         /// How many other parameters were left unexamined, to save time on a large model.
         unexamined: usize,
+        /// A sentence on where the fault lies, and which operation it is likely to be.
+        likely_cause: String,
     },
 
     /// [`check_gradients`](crate::check_gradients) cannot tell whether the gradients are right.

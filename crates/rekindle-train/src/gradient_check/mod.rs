@@ -1,34 +1,39 @@
-//! Holds the backward pass against finite differences.
+//! Compares the backward pass with finite differences.
 //!
 //! Moving the weights a little along a random direction changes the loss by what the gradient
 //! predicts, if that is right. Each tensor is moved by so much that it alone would change the loss by
 //! about one *unit*. So however many tensors move at once, one that is 10% off leaves a residual of a
 //! tenth of a unit, and a whole model can pass in a few evaluations. A group that does not is halved.
 
+mod budget;
+mod group;
+mod model;
 mod probe;
-mod subject;
-mod trial;
+mod search;
+mod suspect;
 
-use std::{
-    fmt,
-    time::{Duration, Instant},
+use std::fmt;
+
+pub use budget::{Budget, TIME_LIMIT, is_stop_requested};
+use candle_core::{Tensor, Var};
+pub use model::Loss;
+use model::ModelUnderTest;
+use rekindle_state::Rng;
+use search::Findings;
+
+use crate::{
+    Error, Params, Result,
+    error::{list_names, require},
+    gradients::to_f64,
 };
 
-use candle_core::{DType, Tensor};
-use rekindle_state::Rng;
-use subject::Subject;
-use trial::{Trial, Verdict};
-
-use crate::{Error, Params, Result, error::list_names};
-
-/// Where rounding or a kink leaves no verdict on a tensor, it is tried at another point nearby.
-const POINTS: u32 = 3;
-
-/// Once one gradient is known to be wrong, the search for others ends after this long.
-const SEARCH_TIME: Duration = Duration::from_secs(25);
+/// How many elements are examined at a time. Each takes about 12 bytes, so this is 1 GiB.
+const ELEMENTS_AT_A_TIME: usize = (1 << 30) / 12;
 
 const BUILD_IN_F32: &str = "build the model once more in f32, from new `Params` and with no cast to 16 \
-                            bits, and check that on a small batch";
+                            bits, and call `check_gradients` on that with a small batch";
+
+type NamedVar = (String, Var);
 
 /// A parameter whose gradient [`check_gradients`] has found to be wrong.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,11 +47,12 @@ pub struct WrongGradient {
 
 /// Compares the backward pass with finite differences, and returns `Ok` only if they agree.
 ///
-/// candle's backward pass is cut or wrong in several operations, and says nothing. Call this once,
-/// at a fresh start. `loss` runs the model on one small batch, the same at each call, and may use
+/// candle's backward pass is cut or wrong in several operations, and says nothing.
+/// [`TrainingState::train_step`](crate::TrainingState::train_step) makes this check by itself. In a loop of
+/// your own, call it at the start and again after some 20 updates. `loss` runs the model on one small batch, the same at each call, and may use
 /// dropout from `rng`, and BatchNorm. It is called a few dozen times if all is well.
 ///
-/// Each trainable tensor is held to about a tenth of its gradient's length. One that is all zeros,
+/// Each trainable tensor may be off by about a tenth of its gradient's norm. One that is all zeros,
 /// such as LoRA's `B`, would hide others, and has random values during the check. Afterwards weights,
 /// buffers and `rng` are exactly as they were.
 ///
@@ -73,82 +79,99 @@ pub struct WrongGradient {
 /// # Errors
 ///
 /// - [`Error::WrongGradients`] or [`Error::MissingGradient`] if a gradient is wrong.
-/// - [`Error::InconclusiveCheck`] if there can be no verdict: in 16 bits, or with a loss that is not
-///   finite or differs from call to call.
+/// - [`Error::InconclusiveCheck`] if the check cannot decide: within two minutes, with a loss that is not
+///   finite or differs from call to call, or in 16 bits with layers that are not from `rekindle::nn`.
 /// - Any error of `loss`, or of the backward pass.
 pub fn check_gradients(
     params: &Params,
     rng: &Rng,
     mut loss: impl FnMut() -> candle_core::Result<Tensor>,
 ) -> Result<()> {
-    for named in params.all() {
-        require_precise(format_args!("`{}`", named.name), named.var.dtype())?;
-    }
-    let mut subject = Subject::new(params, rng, &mut loss)?;
-    let checked = check(&mut subject);
-    subject.put_back()?;
-    checked
+    check(params, rng, &mut loss, &mut Budget::for_call())?;
+    params.note_checked();
+    Ok(())
 }
 
-fn check(subject: &mut Subject<'_>) -> Result<()> {
-    let started = Instant::now();
-    let mut suspects = Vec::from_iter(0..subject.len());
-    for point in 0..POINTS {
-        subject.move_to(point)?;
-        let mut findings =
-            Findings { started, wrong: Vec::new(), unclear: Vec::new(), unexamined: 0 };
-        findings.examine(subject, &suspects)?;
-        if !findings.wrong.is_empty() {
-            let unexamined = findings.unexamined + findings.unclear.len();
-            return Err(Error::WrongGradients { parameters: findings.wrong, unexamined });
-        }
-        suspects = findings.unclear;
-        if suspects.is_empty() {
-            return Ok(());
-        }
-        if findings.unexamined > 0 {
-            break;
-        }
+pub fn check(params: &Params, rng: &Rng, loss: Loss<'_>, budget: &mut Budget) -> Result<()> {
+    params.integrity.check()?;
+    let mut trainable = Vec::from_iter(params.trainable());
+    trainable.retain(|(_, var)| var.elem_count() > 0 && var.dtype().is_float());
+    require(!trainable.is_empty(), "params", "empty", "those of a model that has been built")?;
+
+    let mut findings = Findings::default();
+    let mut rest = trainable.as_slice();
+    while !rest.is_empty() && findings.wrong.is_empty() && budget.spent().is_none() {
+        let (portion, later) = rest.split_at(portion_len(rest));
+        rest = later;
+        let tensors = with_other_zeros(portion, &trainable)?;
+        let mut model = ModelUnderTest::new(params, rng, &mut *loss, tensors, budget)?;
+        let searched = findings.search(&mut model, portion.len());
+        model.put_back()?;
+        searched?;
     }
-    let names = Vec::from_iter(suspects.iter().map(|&index| subject.name(index).to_owned()));
-    Err(inconclusive(format_args!(
-        "the finite differences of {} change too much with their step, as rounding or a jump in the \
-         loss makes them; {BUILD_IN_F32}, or in f64",
-        list_names(&names)
-    )))
+    findings.unexamined.extend(rest.iter().map(|(name, _)| name.clone()));
+    conclude(findings, params, budget)
 }
 
-struct Findings {
-    started: Instant,
-    wrong: Vec<WrongGradient>,
-    unclear: Vec<usize>,
+/// How many of these tensors fit in the check's memory at once. The first always does.
+fn portion_len(tensors: &[NamedVar]) -> usize {
+    let mut elements = 0;
+    let fitting = tensors.iter().take_while(|(_, var)| {
+        elements += var.elem_count();
+        elements <= ELEMENTS_AT_A_TIME
+    });
+    fitting.count().max(1)
+}
+
+/// The portion, and after it the other tensors that are all zeros, which could hide its gradients.
+fn with_other_zeros(portion: &[NamedVar], all: &[NamedVar]) -> Result<Vec<NamedVar>> {
+    let mut tensors = portion.to_vec();
+    for (name, var) in all {
+        // The names are in order.
+        let is_other = portion.binary_search_by(|(own, _)| own.cmp(name)).is_err();
+        if is_other && to_f64(&var.as_detached_tensor().abs()?.max_all()?)? == 0. {
+            tensors.push((name.clone(), var.clone()));
+        }
+    }
+    Ok(tensors)
+}
+
+fn conclude(findings: Findings, params: &Params, budget: &Budget) -> Result<()> {
+    let Findings { wrong, unclear, unexamined } = findings;
+    if !wrong.is_empty() {
+        return Err(wrong_gradients(wrong, unclear.len() + unexamined.len(), params));
+    }
+    let undecided = [unclear, unexamined].concat();
+    if undecided.is_empty() {
+        return Ok(());
+    }
+    let names = list_names(&undecided);
+    Err(match budget.spent() {
+        Some(reason) => inconclusive(format_args!("{names} remained undecided, since {reason}")),
+        None => inconclusive(format_args!(
+            "the finite differences of {names} change too much with their step, as rounding or a jump \
+             in the loss makes them; {BUILD_IN_F32}, or in f64"
+        )),
+    })
+}
+
+/// Each of `wrong` comes with its distance from the loss.
+fn wrong_gradients(
+    wrong: Vec<(usize, WrongGradient)>,
     unexamined: usize,
-}
-
-impl Findings {
-    fn examine(&mut self, subject: &mut Subject<'_>, group: &[usize]) -> Result<()> {
-        // Neither of these can turn a failure into a pass.
-        let has_named_enough = !self.wrong.is_empty() && self.started.elapsed() > SEARCH_TIME;
-        let is_hopeless = self.unclear.len() > 16;
-        if has_named_enough || is_hopeless {
-            self.unexamined += group.len();
-            return Ok(());
-        }
-        match Trial::run(subject, group)? {
-            Verdict::Right => {}
-            Verdict::Wrong { relative_error } => {
-                self.wrong
-                    .push(WrongGradient { name: subject.name(group[0]).into(), relative_error });
-            }
-            Verdict::Unclear if group.len() == 1 => self.unclear.push(group[0]),
-            Verdict::Unclear => {
-                let (first, second) = group.split_at(group.len() / 2);
-                self.examine(subject, first)?;
-                self.examine(subject, second)?;
-            }
-        }
-        Ok(())
+    params: &Params,
+) -> Error {
+    let mut likely_cause = String::new();
+    if let Some((_, nearest)) = wrong.iter().min_by_key(|(distance, _)| distance) {
+        let WrongGradient { name, relative_error } = nearest;
+        let rank = params.get(name).map_or(0, |var| var.rank());
+        let operation = suspect::likely_operation(name, rank, *relative_error);
+        likely_cause =
+            format!("The fault lies between `{name}` and the loss, and is most likely {operation}");
     }
+    let mut parameters = Vec::from_iter(wrong.into_iter().map(|(_, gradient)| gradient));
+    parameters.sort_by(|a, b| a.name.cmp(&b.name));
+    Error::WrongGradients { parameters, unexamined, likely_cause }
 }
 
 impl fmt::Display for WrongGradient {
@@ -159,16 +182,6 @@ impl fmt::Display for WrongGradient {
             write!(f, "`{}` is {:.0}% off", self.name, 100. * self.relative_error)
         }
     }
-}
-
-fn require_precise(what: impl fmt::Display, dtype: DType) -> Result<()> {
-    if dtype.is_int() || matches!(dtype, DType::F32 | DType::F64) {
-        return Ok(());
-    }
-    Err(inconclusive(format_args!(
-        "{what} is {}, whose rounding drowns finite differences; {BUILD_IN_F32}",
-        dtype.as_str()
-    )))
 }
 
 fn inconclusive(reason: impl fmt::Display) -> Error {

@@ -15,7 +15,7 @@ const SMALLEST_SCALE: f64 = 0.02;
 
 pub struct Probe {
     pub name: String,
-    var: Var,
+    pub var: Var,
     /// Tells its random directions from those of other tensors.
     id: u32,
     original: Tensor,

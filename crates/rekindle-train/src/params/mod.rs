@@ -11,7 +11,8 @@ use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::VarBuilder;
 use parking_lot::Mutex;
 use registry::Registry;
-use rekindle_state::{Integrity, Placement, Restored, Role, State, Stateful};
+use rekindle_nn::Recompute;
+use rekindle_state::{Integrity, Placement, Restored, Rng, Role, State, Stateful};
 use rekindle_weights::Base;
 
 use crate::Result;
@@ -273,6 +274,20 @@ impl Params {
     /// The device that parameters are made on.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// Activation checkpointing for this model, whose dropout draws from `rng`. See [`Recompute`].
+    pub fn recompute(&self, rng: &Rng) -> Recompute {
+        let params = self.clone();
+        Recompute::new(rng, move || params.buffers())
+    }
+
+    pub(crate) fn note_checked(&self) {
+        self.registry.lock().are_gradients_checked = true;
+    }
+
+    pub(crate) fn are_gradients_checked(&self) -> bool {
+        self.registry.lock().are_gradients_checked
     }
 
     /// Fails if pretrained weights were given, and have not reached the model.

@@ -40,6 +40,8 @@ pub struct Registry {
     /// Among those, the ones that were frozen from the start.
     pub unstored: BTreeSet<String>,
     pub adapters: AdapterLog,
+    /// Whether `check_gradients` has passed them.
+    pub are_gradients_checked: bool,
 }
 
 impl Registry {

@@ -47,6 +47,7 @@ impl<O: Optimizer> TrainingState<O> {
             ema: self.ema,
             progress: self.progress,
             non_finite: self.non_finite,
+            gradient_checks: self.gradient_checks,
             job: self.job,
             samples_taken: None,
             bookmark: None,

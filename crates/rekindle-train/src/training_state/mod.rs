@@ -1,5 +1,6 @@
 mod batch_source;
 mod bookmark;
+mod checked_step;
 mod data;
 mod imported;
 mod non_finite;
@@ -11,6 +12,7 @@ use std::fmt;
 
 use batch_source::BatchSource;
 use bookmark::Bookmark;
+use checked_step::GradientChecks;
 pub use non_finite::NonFinite;
 use progress::Progress;
 use rekindle_runtime::warn;
@@ -48,8 +50,7 @@ use crate::{
 ///
 /// let inputs = Tensor::ones((8, 2), DType::F32, &Device::Cpu)?;
 /// for _batch in 0..6 {
-///     let loss = model.forward(&inputs)?.sqr()?.mean_all()?;
-///     state.backward_step(&loss)?;
+///     state.train_step(|| model.forward(&inputs)?.sqr()?.mean_all())?;
 /// }
 /// assert_eq!(state.step(), 3); // one update for every two batches
 /// # Ok::<(), rekindle_train::Error>(())
@@ -64,6 +65,7 @@ pub struct TrainingState<O, B = ()> {
     ema: Option<Ema>,
     progress: Progress,
     non_finite: NonFinite,
+    gradient_checks: GradientChecks,
     job: Option<Job>,
     /// How many samples this rank's share of the last batch has, if the state handed that out.
     samples_taken: Option<usize>,
@@ -88,6 +90,7 @@ impl<O: Optimizer> TrainingState<O> {
             config: None,
             ema: None,
             non_finite: NonFinite::default(),
+            gradient_checks: GradientChecks::default(),
             job: None,
             samples_taken: None,
             bookmark: None,
@@ -132,7 +135,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     }
 
     /// Updates once for this many batches, with the mean of their gradients. A save in between
-    /// holds the gradients so far. If batches differ in size, [weigh](Self::backward_step_weighted) them.
+    /// holds the gradients so far. If batches differ in size, [weigh](Self::train_step_weighted) them.
     #[must_use]
     pub fn with_accumulation(mut self, batches: u64) -> Self {
         self.progress.settings.accumulation = batches;
@@ -174,6 +177,11 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         let indices = sampler.next_indices();
         self.samples_taken = Some(indices.len());
         Ok(indices)
+    }
+
+    /// Runs `work` with the model in evaluation mode: [`Rng::evaluate`] on the state's generator.
+    pub fn evaluate<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.rng.evaluate(work)
     }
 
     /// Tells the scheduler a metric, as [`Plateau`](crate::Plateau) needs.

@@ -53,6 +53,9 @@ pub struct Position {
     /// Only under accumulation. It is not part of the fingerprint either.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub update_loss: Option<f64>,
+    /// How many of the two gradient checks are behind the run. Nor is this part of the fingerprint.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub checks_done: u64,
 }
 
 impl Position {
@@ -106,7 +109,8 @@ impl Stateful for Progress {
             .settings(&self.settings)
             .value(&self.position)
             .variable_names(self.params.device());
-        let fingerprinted = Position { pending_loss: None, update_loss: None, ..self.position };
+        let fingerprinted =
+            Position { pending_loss: None, update_loss: None, checks_done: 0, ..self.position };
         state = state.fingerprint_as(&fingerprinted);
         for (name, _, sum) in self.pending.iter() {
             state = state.variable_tensor(name, sum, Role::Trainable);

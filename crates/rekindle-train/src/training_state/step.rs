@@ -18,11 +18,15 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     /// Runs the backward pass from a loss of one element and, unless it is still
     /// [accumulating](Self::with_accumulation), updates the parameters.
     ///
+    /// Unlike [`train_step`](Self::train_step), it cannot check the gradients. It warns once if the run
+    /// has never had a check.
+    ///
     /// # Errors
     ///
     /// [`Error::Invalid`] if `loss` does not have exactly one element. Otherwise as
     /// [`Gradients::of`] and [`apply_gradients`](Self::apply_gradients).
     pub fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
+        self.warn_if_unchecked();
         let batch = self.backward(loss, None);
         self.take_batch(batch)
     }
@@ -37,6 +41,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     ///
     /// As `backward_step`, and unless `weight` is finite and at least 0.
     pub fn backward_step_weighted(&mut self, loss: &Tensor, weight: f64) -> Result<()> {
+        self.warn_if_unchecked();
         let batch = self.backward(loss, Some(weight));
         self.take_batch(batch)
     }
@@ -53,6 +58,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
     /// [observer](rekindle_state::Metrics::observe) fails, the batch has already counted.
     /// With [collectives](Self::with_collectives), also [`Error::OtherRank`] and [`Error::Collectives`].
     pub fn apply_gradients(&mut self, gradients: Gradients, loss: f64) -> Result<()> {
+        self.warn_if_unchecked();
         let loss = Tensor::new(loss, &Device::Cpu)?;
         self.take_batch(Ok(Batch { gradients, loss, weight: None }))
     }
@@ -68,6 +74,7 @@ impl<O: Optimizer, B> TrainingState<O, B> {
         loss: f64,
         weight: f64,
     ) -> Result<()> {
+        self.warn_if_unchecked();
         let loss = Tensor::new(loss, &Device::Cpu)?;
         self.take_batch(Ok(Batch { gradients, loss, weight: Some(weight) }))
     }

@@ -245,7 +245,7 @@ fn where_there_can_be_no_verdict_the_error_says_why() -> Result<()> {
         }
     };
     let cases: [(DType, Operation, &str); 6] = [
-        (DType::BF16, |xs| xs.sqr(), "`xs` is bf16"),
+        (DType::BF16, |xs| xs.to_dtype(DType::F32), "`xs` is bf16, and is used outside"),
         (DType::F32, |xs| xs.to_dtype(DType::BF16), "the loss is bf16"),
         (DType::F32, |xs| xs + 1e4, "once more in f32"),
         (DType::F32, |xs| candle_nn::ops::dropout(xs, 0.5), "the same weights gave a loss"),

@@ -2,17 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor, TensorId, Var, backprop::GradStore};
+use rekindle_nn::raw::{Pass, Probing};
 use rekindle_state::Rng;
 
 use super::{
-    BUILD_IN_F32, WrongGradient, inconclusive,
+    BUILD_IN_F32, Budget, NamedVar, WrongGradient, inconclusive,
     probe::{Displacement, Probe},
-    require_precise,
+    wrong_gradients,
 };
-use crate::{
-    Error, Gradients, Params, Result, buffers::BufferBackup, error::require, gradients::to_f64,
-};
+use crate::{Error, Params, Result, buffers::BufferBackup, error::require, gradients::to_f64};
 
 /// A unit is this many times the rounding error of the loss.
 const UNIT_IN_NOISE: f64 = 256.;
@@ -20,12 +19,16 @@ const UNIT_IN_NOISE: f64 = 256.;
 /// The most that a tensor is moved for one unit, relative to the size of its weights.
 const LARGEST_MOVE: f64 = 0.25;
 
-type Loss<'a> = &'a mut dyn FnMut() -> candle_core::Result<Tensor>;
+pub type Loss<'a> = &'a mut dyn FnMut() -> candle_core::Result<Tensor>;
 
-pub struct Subject<'a> {
+pub struct ModelUnderTest<'a> {
     params: &'a Params,
     rng: &'a Rng,
     loss: Loss<'a>,
+    pub budget: &'a mut Budget,
+    probing: Probing,
+    /// How far each tensor is from the loss, in the order of the backward pass.
+    distances: HashMap<TensorId, usize>,
     stream_positions: BTreeMap<String, u128>,
     buffers: BufferBackup,
     probes: Vec<Probe>,
@@ -43,20 +46,34 @@ pub struct Sample {
     pub asymmetry: f64,
 }
 
-impl<'a> Subject<'a> {
-    pub fn new(params: &'a Params, rng: &'a Rng, loss: Loss<'a>) -> Result<Self> {
-        params.integrity.check()?;
+impl<'a> ModelUnderTest<'a> {
+    /// A model with any 16-bit weight is evaluated in `f32`: our layers do not round their sums, and
+    /// take an `f32` copy in place of each 16-bit tensor that is to be moved.
+    pub fn new(
+        params: &'a Params,
+        rng: &'a Rng,
+        loss: Loss<'a>,
+        tensors: Vec<NamedVar>,
+        budget: &'a mut Budget,
+    ) -> Result<Self> {
+        let mut probing = Probing::default();
+        probing.is_wide = params.all().iter().any(|named| is_narrow(named.var.dtype()));
         let mut probes = Vec::new();
-        for (name, var) in params.trainable() {
-            if var.elem_count() > 0 && var.dtype().is_float() {
-                probes.push(Probe::new(name, var, probes.len() as u32)?);
+        for (name, mut var) in tensors {
+            if is_narrow(var.dtype()) {
+                let copy = Var::from_tensor(&var.as_detached_tensor().to_dtype(DType::F32)?)?;
+                probing.copies.insert(var.id(), copy.as_tensor().clone());
+                var = copy;
             }
+            probes.push(Probe::new(name, var, probes.len() as u32)?);
         }
-        require(!probes.is_empty(), "params", "empty", "those of a model that has been built")?;
         Ok(Self {
             params,
             rng,
             loss,
+            budget,
+            probing,
+            distances: HashMap::new(),
             stream_positions: rng.positions(),
             buffers: BufferBackup::of(params)?,
             probes,
@@ -66,7 +83,11 @@ impl<'a> Subject<'a> {
         })
     }
 
-    pub fn len(&self) -> usize {
+    pub fn distance(&self, index: usize) -> usize {
+        self.distances.get(&self.probes[index].var.id()).copied().unwrap_or(usize::MAX)
+    }
+
+    fn len(&self) -> usize {
         self.probes.len()
     }
 
@@ -128,33 +149,66 @@ impl<'a> Subject<'a> {
     }
 
     fn take_gradients(&mut self) -> Result<()> {
-        let loss = self.evaluate()?;
-        require_precise("the loss", loss.dtype())?;
-        self.center_loss = to_f64(&loss)?;
-        if !self.center_loss.is_finite() {
-            let loss = self.center_loss;
+        let loss = self.evaluate(Pass::Reference)?;
+        if is_narrow(loss.dtype()) {
             return Err(inconclusive(format_args!(
-                "the loss is {loss}; check the batch and the model"
+                "the loss is {}, whose rounding drowns finite differences; {BUILD_IN_F32}",
+                loss.dtype().as_str()
             )));
         }
-        let gradients = Gradients::of(&loss, self.params)?;
+        let value = to_f64(&loss)?;
+        if !value.is_finite() {
+            return Err(inconclusive(format_args!(
+                "the loss is {value}; check the batch and the model"
+            )));
+        }
+        let weights = loss.sorted_nodes().into_iter().filter(|node| node.is_variable());
+        self.distances = weights.map(Tensor::id).zip(0..).collect();
+        let mut store = self.probing.run(Pass::Backward, || loss.backward())?;
         drop(loss);
+        self.require_gradients(&store)?;
 
-        let by_name: HashMap<_, _> =
-            gradients.iter().map(|(name, _, gradient)| (name, gradient)).collect();
         let mut non_finite = Vec::new();
-        for probe in &mut self.probes {
-            probe.set_gradient(by_name.get(probe.name.as_str()).copied())?;
+        for index in 0..self.len() {
+            let probe = &mut self.probes[index];
+            probe.set_gradient(store.remove(&probe.var).as_ref())?;
             if !probe.gradient_norm.is_finite() {
-                non_finite
-                    .push(WrongGradient { name: probe.name.clone(), relative_error: f64::NAN });
+                let wrong = WrongGradient { name: probe.name.clone(), relative_error: f64::NAN };
+                non_finite.push((self.distance(index), wrong));
             }
         }
         if !non_finite.is_empty() {
             let unexamined = self.len() - non_finite.len();
-            return Err(Error::WrongGradients { parameters: non_finite, unexamined });
+            return Err(wrong_gradients(non_finite, unexamined, self.params));
         }
+        drop(store);
+
+        // A layer may round differently when it records no graph, as in all the evaluations to come.
+        self.center_loss = to_f64(&self.evaluate(Pass::Displaced)?)?;
         Ok(())
+    }
+
+    fn require_gradients(&self, store: &GradStore) -> Result<()> {
+        let mut missing = Vec::new();
+        for (name, var) in self.params.trainable() {
+            let copy = self.probing.copies.get(&var.id());
+            if copy.is_some() && store.get(&var).is_some() {
+                return Err(inconclusive(format_args!(
+                    "`{name}` is {}, and is used outside the layers of `rekindle::nn`, where rounding \
+                     drowns finite differences; {BUILD_IN_F32}",
+                    var.dtype().as_str()
+                )));
+            }
+            let has_gradient = store.get(copy.unwrap_or(&var)).is_some();
+            if !has_gradient && var.elem_count() > 0 && !self.params.may_lack_gradient(&name) {
+                missing.push(name);
+            }
+        }
+        if missing.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::MissingGradient { parameters: missing })
+        }
     }
 
     /// About how far an evaluation of the loss is from the truth.
@@ -166,7 +220,7 @@ impl<'a> Subject<'a> {
         let expected = in_the_loss.hypot(in_the_weights).max(f64::from(f32::MIN_POSITIVE));
 
         // A GPU may sum in another order each time, but only by as much as it rounds.
-        let again = to_f64(&self.evaluate()?)?;
+        let again = to_f64(&self.evaluate(Pass::Displaced)?)?;
         let difference = (again - self.center_loss).abs();
         if difference > 100. * expected || difference.is_nan() {
             return Err(inconclusive(format_args!(
@@ -201,13 +255,22 @@ impl<'a> Subject<'a> {
             let probe = &self.probes[index];
             probe.displace(displacement(probe))?;
         }
-        to_f64(&self.evaluate()?)
+        to_f64(&self.evaluate(Pass::Displaced)?)
     }
 
-    fn evaluate(&mut self) -> Result<Tensor> {
+    fn evaluate(&mut self, pass: Pass) -> Result<Tensor> {
+        self.budget.take_evaluation()?;
         self.rng.set_positions(&self.stream_positions);
         self.buffers.put_back()?;
-        let loss = (self.loss)()?;
+        let loss = match self.probing.run(pass, &mut *self.loss) {
+            Err(error) if self.probing.is_wide => {
+                return Err(inconclusive(format_args!(
+                    "the model has 16-bit weights, and failed when its layers gave f32 ({error}); \
+                     {BUILD_IN_F32}"
+                )));
+            }
+            loss => loss?,
+        };
         let shape = format_args!("of shape {:?}", loss.shape());
         require(loss.elem_count() == 1, "loss", shape, "one number; take its mean")?;
         Ok(loss)
@@ -219,13 +282,17 @@ impl<'a> Subject<'a> {
     }
 }
 
-impl Drop for Subject<'_> {
+impl Drop for ModelUnderTest<'_> {
     /// For a panic in the loss, which the caller may catch.
     fn drop(&mut self) {
         if !self.is_put_back {
             let _ = self.put_back();
         }
     }
+}
+
+fn is_narrow(dtype: DType) -> bool {
+    dtype.is_float() && !matches!(dtype, DType::F32 | DType::F64)
 }
 
 /// The move along `direction` by which one tensor changes the loss by about `step` units.

@@ -1,11 +1,11 @@
-//! The verdict on one group of tensors, from as few evaluations as it takes.
+//! Tests one group of tensors, in as few evaluations as it takes.
 //!
 //! A step that is too small drowns in rounding, and one that is too large meets curvature and kinks.
 //! So a gradient is right if it fits at any step, and wrong only if two steps agree against it.
 
 use std::collections::HashMap;
 
-use super::subject::{Sample, Subject};
+use super::model::{ModelUnderTest, Sample};
 use crate::Result;
 
 /// Each step is four to the power of its level, in units. They are tried in this order.
@@ -21,7 +21,7 @@ const TOLERANCE: f64 = 0.1;
 /// A residual that no choice of step is likely to cure.
 const GROSS: f64 = 0.5;
 
-pub enum Verdict {
+pub enum GroupResult {
     Right,
     /// Only for a single tensor.
     Wrong {
@@ -30,26 +30,27 @@ pub enum Verdict {
     Unclear,
 }
 
-pub struct Trial<'a, 's> {
-    subject: &'a mut Subject<'s>,
+pub struct GroupTest<'a, 's> {
+    model: &'a mut ModelUnderTest<'s>,
     group: &'a [usize],
     /// By level and direction.
     samples: HashMap<(i32, u32), Sample>,
 }
 
-impl<'a, 's> Trial<'a, 's> {
-    pub fn run(subject: &'a mut Subject<'s>, group: &'a [usize]) -> Result<Verdict> {
-        let mut trial = Self { subject, group, samples: HashMap::new() };
-        let verdict = trial.judge()?;
-        trial.subject.return_to_center(group)?;
-        Ok(verdict)
+impl<'a, 's> GroupTest<'a, 's> {
+    pub fn run(model: &'a mut ModelUnderTest<'s>, group: &'a [usize]) -> Result<GroupResult> {
+        let mut test = Self { model, group, samples: HashMap::new() };
+        let result = test.decide()?;
+        test.model.return_to_center(group)?;
+        Ok(result)
     }
 
-    fn judge(&mut self) -> Result<Verdict> {
+    fn decide(&mut self) -> Result<GroupResult> {
         // Halving a group is always safe, so it needs no proof.
         let is_single = self.group.len() == 1;
         if !is_single && (self.residual(0, 1)? > GROSS || self.residual(0, 2)? > GROSS) {
-            return Ok(Verdict::Unclear);
+            self.model.budget.note_suspicion();
+            return Ok(GroupResult::Unclear);
         }
 
         let level = self.best_level()?;
@@ -58,7 +59,7 @@ impl<'a, 's> Trial<'a, 's> {
             directions = count;
             let residual = self.residual(level, count)?;
             if residual <= passing {
-                return Ok(Verdict::Right);
+                return Ok(GroupResult::Right);
             }
             // More directions cannot bring it down far enough.
             let is_lost = residual * residual * f64::from(count) > 8. * TOLERANCE * TOLERANCE;
@@ -66,7 +67,7 @@ impl<'a, 's> Trial<'a, 's> {
                 break;
             }
         }
-        if is_single { self.judge_single(level, directions) } else { Ok(Verdict::Unclear) }
+        if is_single { self.decide_single(level, directions) } else { Ok(GroupResult::Unclear) }
     }
 
     /// The level with the smallest residual, over two directions.
@@ -87,7 +88,7 @@ impl<'a, 's> Trial<'a, 's> {
         Ok(best)
     }
 
-    fn judge_single(&mut self, level: i32, directions: u32) -> Result<Verdict> {
+    fn decide_single(&mut self, level: i32, directions: u32) -> Result<GroupResult> {
         let residual = self.residual(level, directions)?;
         // A loss that does not move at all has been rounded on the way, and proves nothing.
         let true_length = self.root_mean_square(level, directions, |sample| sample.measured)?;
@@ -95,10 +96,10 @@ impl<'a, 's> Trial<'a, 's> {
         for lower in [-1, level - 1, level] {
             let is_pair = LEVELS.contains(&lower) && LEVELS.contains(&(lower + 1));
             if is_pair && true_length > 0. && 4. * self.uncertainty(lower, directions)? < residual {
-                return Ok(Verdict::Wrong { relative_error: residual / true_length });
+                return Ok(GroupResult::Wrong { relative_error: residual / true_length });
             }
         }
-        Ok(if residual <= TOLERANCE { Verdict::Right } else { Verdict::Unclear })
+        Ok(if residual <= TOLERANCE { GroupResult::Right } else { GroupResult::Unclear })
     }
 
     /// How far the measurements are from the predictions.
@@ -138,7 +139,7 @@ impl<'a, 's> Trial<'a, 's> {
         if let Some(sample) = self.samples.get(&(level, direction)) {
             return Ok(*sample);
         }
-        let sample = self.subject.sample(self.group, direction, 4f64.powi(level))?;
+        let sample = self.model.sample(self.group, direction, 4f64.powi(level))?;
         self.samples.insert((level, direction), sample);
         Ok(sample)
     }
