@@ -44,7 +44,7 @@ impl<T: WithDType> Collate for Vec<T> {
         let len = items.first().map_or(0, Vec::len);
         if let Some(other) = items.iter().find(|item| item.len() != len) {
             let message = format!(
-                "one item has {len} values and another has {}; pad them in `Loader::with_collate`",
+                "one item has {len} values and another has {}; pad them in `Loader::with_collate`, with `pad`",
                 other.len()
             );
             return Err(message.into());

@@ -9,6 +9,7 @@ mod identity;
 mod loader;
 mod mixture;
 mod order;
+mod padding;
 mod tokens;
 
 pub use candle_core;
@@ -20,6 +21,7 @@ pub use error::{BoxError, Error, Result};
 pub use identity::Identity;
 pub use loader::Loader;
 pub use mixture::Mixture;
+pub use padding::{Padded, pad};
 pub use tokens::{Tokens, Width, Windows};
 
 pub use order::{Position, shuffled_index};

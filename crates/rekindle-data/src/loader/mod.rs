@@ -1,3 +1,4 @@
+mod one_pass;
 mod pool;
 mod reader;
 mod saved;
@@ -68,18 +69,11 @@ impl<B: Send + 'static> Loader<B> {
     /// # Example
     ///
     /// ```
-    /// use rekindle_data::{Collate, Loader, from_fn};
+    /// use rekindle_data::{Loader, from_fn};
     ///
-    /// let sentences = from_fn(100, |index, _| Ok(vec![1_u32; index + 1]));
-    /// let pad = |mut items: Vec<Vec<u32>>| {
-    ///     let longest = items.iter().map(Vec::len).max().unwrap_or(0);
-    ///     for item in &mut items {
-    ///         item.resize(longest, 0);
-    ///     }
-    ///     Collate::collate(items)
-    /// };
-    /// let batch = Loader::with_collate(sentences, pad).batch(2).next_batch()?;
-    /// assert_eq!(batch.to_vec2::<u32>()?, [[1, 0], [1, 1]]);
+    /// let words = from_fn(100, |index, _| Ok(format!("word{index}")));
+    /// let batch = Loader::with_collate(words, |items| Ok(items.join(" "))).batch(2).next_batch()?;
+    /// assert_eq!(batch, "word0 word1");
     /// # Ok::<(), rekindle_data::candle_core::Error>(())
     /// ```
     pub fn with_collate<T: 'static>(
@@ -89,7 +83,7 @@ impl<B: Send + 'static> Loader<B> {
         let mut parts = data.into().parts;
         parts.sort_by(|a, b| a.name.cmp(&b.name));
         let sources = Arc::new(Sources::of(&parts));
-        let order = Order { sources, batch_size: 1, seed: None, rank: 0, world_size: 1 };
+        let order = Order { sources, batch_size: 1, seed: None, rank: 0, world_size: 1, end: None };
         Self {
             reader: Arc::new(Reader { parts, collate }),
             position: order.start(),
@@ -149,7 +143,7 @@ impl<B: Send + 'static> Loader<B> {
                 Pool::start(threads, &self.reader, &self.order, self.position.clone())?
             }
         };
-        while pool.pending() < depth {
+        while pool.pending() < depth && !self.order.share(&pool.ahead).is_empty() {
             let start = self.step_over_batch(&mut pool.ahead);
             pool.request(start);
         }

@@ -8,7 +8,7 @@ mod permutation;
 mod skips;
 mod source;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use interleave::Interleave;
 pub use permutation::shuffled_index;
@@ -27,6 +27,8 @@ pub struct Order {
     pub seed: Option<u64>,
     pub rank: u64,
     pub world_size: u64,
+    /// How many samples there are, if the row is not endless.
+    pub end: Option<u64>,
 }
 
 /// A [`Loader`](crate::Loader)'s place in its data, which is the same on every rank. Skipped batches
@@ -89,9 +91,15 @@ impl Order {
 
     /// This rank's samples of the batch at `position`.
     pub fn samples(&self, mut position: Position) -> impl Iterator<Item = Sample> {
-        let share = self.share_start(self.rank)..self.share_start(self.rank + 1);
+        let share = self.share(&position);
         self.advance_samples(&mut position, share.start);
         share.map(move |_| self.take_sample(&mut position))
+    }
+
+    /// Which samples of the batch at `position` are this rank's.
+    pub fn share(&self, position: &Position) -> Range<u64> {
+        let remaining = self.end.map_or(u64::MAX, |end| end.saturating_sub(position.samples));
+        self.share_start(self.rank)..self.share_start(self.rank + 1).min(remaining)
     }
 
     fn take_sample(&self, position: &mut Position) -> Sample {

@@ -134,3 +134,23 @@ fn a_bad_setting_is_an_error_that_names_it() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn one_pass_has_every_item_once_over_all_ranks_and_moves_nothing() {
+    for (len, batch, ranks, workers) in [(10, 4, 1, 0), (9, 4, 3, 2), (8, 4, 2, 1), (1, 6, 3, 2)] {
+        let mut seen = Vec::new();
+        for rank in 0..ranks {
+            let items = from_fn(len, |index, _| Ok(index as u32));
+            let loader =
+                Loader::new(items).batch(batch).shuffled(7).workers(workers).for_rank(rank, ranks);
+            for batch in loader.one_pass().unwrap() {
+                let indices = batch.unwrap().to_vec1::<u32>().unwrap();
+                assert!(!indices.is_empty());
+                seen.extend(indices);
+            }
+            assert_eq!(loader.batches(), 0);
+        }
+        seen.sort_unstable();
+        assert_eq!(seen, Vec::from_iter(0..len as u32));
+    }
+}
