@@ -4,6 +4,7 @@ Run it from the workspace's root, with the interpreter that `cargo xtask bench s
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from gpt import Gpt
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 OPERATIONS = "crates/rekindle-nn/tests/fixtures/pytorch.safetensors"
 LOSS_CURVE = "crates/rekindle/tests/fixtures/pytorch-gpt.safetensors"
+MUON = "crates/rekindle-train/tests/fixtures/muon.safetensors"
 HIDDEN = float("-inf")
 
 fixtures: dict[str, Tensor] = {}
@@ -152,6 +154,78 @@ def images() -> None:
     record("conv2d, groups", lambda *inputs: functional.conv2d(*inputs, **settings), inputs)
 
 
+def attention_patterns() -> None:
+    grouped = [random(2, 4, 6, 3), random(2, 2, 6, 3), random(2, 2, 6, 3)]
+    distance = torch.arange(6)[:, None] - torch.arange(6)
+    record("window", lambda *inputs: attend(*inputs, distance.abs() < 3), grouped)
+    record("window, causal", lambda *inputs: attend(*inputs, (distance >= 0) & (distance < 3)), grouped)
+
+    def packed(q: Tensor, k: Tensor, v: Tensor, ids: Tensor) -> Tensor:
+        return attend(q, k, v, (ids[:, None, :, None] == ids[:, None, None, :]) & (distance >= 0))
+
+    record("documents", packed, grouped, torch.tensor([[0, 0, 1, 1, 1, 2], [5, 5, 5, 5, 5, 5]]))
+    keep = torch.tensor([[1, 1, 1, 0, 0, 0], [1] * 6]).view(2, 1, 1, 6)
+    record("sdpa, integer mask", lambda q, k, v, mask: attend(q, k, v, mask.bool()), grouped, keep)
+
+
+def loss_options() -> None:
+    labels = torch.tensor([3, -100, 0, 10, 3])
+    logits = random(5, 11, scale=3)
+    weights = random(11).abs()
+    for reduction in ["sum", "none"]:
+        record(f"loss, {reduction}", partial(functional.cross_entropy, reduction=reduction), [logits], labels)
+    smoothed = partial(functional.cross_entropy, label_smoothing=0.1)
+    record("loss, weights", smoothed, [logits], labels, weights)
+    record("loss, soft", smoothed, [logits], random(5, 11).softmax(-1), weights)
+    record("mse", functional.mse_loss, [logits], random(5, 11))
+
+    binary = functional.binary_cross_entropy_with_logits
+    extreme = torch.cat([logits, torch.tensor([[-100.0, 0, 17, 100]] * 5).bfloat16()], 1)
+    targets = torch.rand(5, 15).bfloat16()
+    record("binary", binary, [extreme], targets)
+    record(
+        "binary, weights",
+        lambda logits, targets, weights: binary(logits, targets, pos_weight=weights, reduction="none"),
+        [extreme],
+        targets,
+        random(15).abs(),
+    )
+    record("log_softmax", lambda xs: xs.log_softmax(-1), [logits])
+    record("sigmoid", torch.sigmoid, [extreme])
+    record("tanh", torch.tanh, [extreme])
+    record("softplus", functional.softplus, [extreme])
+    record("sum_last_dim", lambda xs: xs.sum(-1), [logits])
+
+
+def signals() -> None:
+    image = random(2, 2, 5, 7)
+    record("max_pool2d, padding", lambda xs: functional.max_pool2d(xs, 3, 2, 1), [image - 5])
+    record("avg_pool2d, padding", lambda xs: functional.avg_pool2d(xs, 3, 2, 1), [image])
+    record("adaptive_avg_pool2d", lambda xs: functional.adaptive_avg_pool2d(xs, (3, 4)), [image])
+    signal = random(3, 4, 9)
+    record("upsample1d", lambda xs: functional.interpolate(xs, 20), [signal])
+    settings = {"stride": 2, "padding": 2, "dilation": 2, "groups": 2}
+    inputs = [signal, random(6, 2, 3), random(6)]
+    record("conv1d", lambda *inputs: functional.conv1d(*inputs, **settings), inputs)
+
+
+def muon_steps() -> dict[str, Tensor]:
+    """A tall and a wide matrix after five steps, for two sets of options."""
+    tensors = {}
+    options = {"default": {}, "other": {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}}
+    for name, shape in [("tall", (12, 5)), ("wide", (5, 12))]:
+        tensors[name] = torch.randn(shape)
+        tensors[f"{name}/gradients"] = torch.randn(5, *shape)
+        for label, settings in options.items():
+            weight = tensors[name].clone().requires_grad_()
+            optimizer = torch.optim.Muon([weight], lr=0.05, **settings)
+            for gradient in tensors[f"{name}/gradients"]:
+                weight.grad = gradient.clone()
+                optimizer.step()
+            tensors[f"{name}/{label}"] = weight.detach()
+    return tensors
+
+
 def loss_curve() -> dict[str, Tensor]:
     model = Gpt(vocabulary=61, width=24, heads=3, context=19, layers=2)
     tensors = {name: weight.detach().clone() for name, weight in model.named_parameters()}
@@ -174,8 +248,11 @@ def main() -> None:
     about = {"torch": str(torch.__version__)}
     for write in [layers, activations, attention, losses, images]:
         write()
-    save_file(fixtures, OPERATIONS, about)
     save_file(loss_curve(), LOSS_CURVE, about)
+    for write in [attention_patterns, loss_options, signals]:
+        write()
+    save_file(fixtures, OPERATIONS, about)
+    save_file(muon_steps(), MUON, about)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ use std::{
 };
 
 use rekindle_nn::{
-    Linear,
-    candle_core::{DType, Device, Result, Tensor, Var},
+    Linear, Recompute, Rng,
+    candle_core::{DType, Device, Module, Result, Tensor, Var},
     loss::CrossEntropy,
-    ops::sdpa,
+    ops::{gelu, sdpa},
     raw::with_portable_path,
 };
 
@@ -49,7 +49,41 @@ fn measure(forward: impl Fn() -> Result<Tensor>) -> Result<(usize, usize)> {
     Ok((kept, PEAK.load(Relaxed) - before))
 }
 
+/// One test, since tests that run side by side would count each other's memory.
 #[test]
+fn the_graph_keeps_only_what_the_backward_pass_needs() -> Result<()> {
+    attention_keeps_no_scores_and_the_fused_head_never_holds_all_logits()?;
+    frozen_layers_keep_no_inputs_and_a_recomputed_block_keeps_only_its_own()?;
+    with_portable_path(frozen_layers_keep_no_inputs_and_a_recomputed_block_keeps_only_its_own)
+}
+
+fn frozen_layers_keep_no_inputs_and_a_recomputed_block_keeps_only_its_own() -> Result<()> {
+    const BLOCKS: usize = 8;
+    const ACTIVATION: usize = 4 * 1024 * 16;
+    let xs = Var::ones((1024, 16), DType::F32, &Device::Cpu)?;
+    let up = Var::zeros((64, 16), DType::F32, &Device::Cpu)?;
+    let down = Var::zeros((16, 64), DType::F32, &Device::Cpu)?;
+    let kept_by = |weight_of: fn(&Var) -> Tensor, recompute: Option<Recompute>| {
+        let (up, down) = (Linear::new(weight_of(&up), None), Linear::new(weight_of(&down), None));
+        let block = move |[xs]: [&Tensor; 1]| down.forward(&gelu(&up.forward(xs)?)?);
+        let forward = || {
+            (0..BLOCKS).try_fold(xs.as_tensor().clone(), |xs, _| match &recompute {
+                Some(recompute) => recompute.run([&xs], block.clone()),
+                None => block([&xs]),
+            })
+        };
+        measure(forward).map(|(kept, _)| (kept as f64 / (BLOCKS * ACTIVATION) as f64).round())
+    };
+    let trained: fn(&Var) -> Tensor = |var| var.as_tensor().clone();
+
+    // A block's input, and four times as much before GELU and again after it.
+    assert_eq!(kept_by(trained, None)?, 9.);
+    let frozen = kept_by(Var::as_detached_tensor, None)?;
+    assert!(frozen <= 5., "{frozen}");
+    assert_eq!(kept_by(trained, Some(Recompute::new(&Rng::seeded(1), Vec::new)))?, 1.);
+    Ok(())
+}
+
 fn attention_keeps_no_scores_and_the_fused_head_never_holds_all_logits() -> Result<()> {
     const TOKENS: usize = 1024;
     const SCORES: usize = 4 * TOKENS * TOKENS;

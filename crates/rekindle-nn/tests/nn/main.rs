@@ -1,6 +1,7 @@
 //! Each operation against PyTorch, the two paths against each other, and what is promised besides.
 
 mod cases;
+mod edge_cases;
 mod large;
 mod promises;
 mod pytorch;

@@ -6,6 +6,9 @@ use super::*;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/pytorch.safetensors");
 
+/// Like every loss, these give `f32` for 16-bit inputs.
+const UNREDUCED_SUMS: [&str; 3] = ["loss, none", "binary, weights", "sum_last_dim"];
+
 type Fixtures = HashMap<String, Tensor>;
 type View = fn(&Tensor) -> Result<Tensor>;
 
@@ -57,8 +60,9 @@ fn check_all(dtype: DType, reference: &str, tolerance: f32) -> Result<()> {
                 cases::run(name, &views)
             });
             let found = found.map_err(|error| error.context(format!("{name}, {layout}")))?;
-            let is_loss = found[0].rank() == 0 && dtype != DType::F64;
-            assert_eq!(found[0].dtype(), if is_loss { DType::F32 } else { dtype }, "{name}");
+            let is_sum = found[0].rank() == 0 || UNREDUCED_SUMS.contains(&name);
+            let is_widened = is_sum && dtype != DType::F64;
+            assert_eq!(found[0].dtype(), if is_widened { DType::F32 } else { dtype }, "{name}");
             assert_eq!(found.len(), expected.len());
             for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
                 assert_close(
