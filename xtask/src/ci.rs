@@ -1,12 +1,12 @@
 //! Everything that CI checks, the quickest first.
 
-use std::{env, path::PathBuf, process::Command, time::Instant};
+use std::{env, path::PathBuf, time::Instant};
 
 use anyhow::{Result, ensure};
 
 use crate::{
     cuda, dependencies, finetune, layers, markdown, mpi,
-    programs::{Run, cargo, command, document, prepend_path, script, target, tools},
+    programs::{Run, cargo, command, cross_cargo, document, script, target, tools},
     reader, released_docs, repro, servers, slurm, smoke, torture,
 };
 
@@ -161,25 +161,10 @@ fn neon() -> Result<()> {
     cross_cargo(&format!("clippy {PACKAGE} -- -D warnings"))?.run()?;
     for (cpu, kernels) in [("max", "neon-dotprod,neon,portable"), ("cortex-a53", "neon,portable")] {
         cross_cargo(&format!("test {PACKAGE} --test exact"))?
-            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
-            .env(
-                "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER",
-                "qemu-aarch64 -L /usr/aarch64-linux-gnu",
-            )
             .envs([("QEMU_CPU", cpu), ("REKINDLE_EXPECTED_KERNELS", kernels)])
             .run()?;
     }
     Ok(())
-}
-
-fn cross_cargo(words: &str) -> Result<Command> {
-    let programs = tools().join("cross/bin");
-    let mut cargo = command(programs.join("cargo"), words);
-    cargo
-        .env("PATH", prepend_path(&programs)?)
-        .env("CARGO_TARGET_DIR", target().join("cross"))
-        .env_remove("CARGO");
-    Ok(cargo)
 }
 
 fn stage(name: &str, check: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -13,6 +13,7 @@ mod markdown;
 mod mirror;
 mod mpi;
 mod picture;
+mod processors;
 mod programs;
 mod reader;
 mod released_docs;
@@ -47,6 +48,8 @@ enum Task {
     Slurm(slurm::Args),
     /// Run a command with MinIO and Azurite on loopback
     Servers(servers::Args),
+    /// Check under qemu that a run has the same bits on older x86 processors and on Arm
+    Processors,
     /// Time rekindle and its peers in turn
     Bench(bench::Args),
     /// Draw the README's picture from a run that is killed five times, and an unbroken one
@@ -84,6 +87,7 @@ impl Task {
             Self::Mpi => mpi::run(),
             Self::Slurm(args) => slurm::run(&args),
             Self::Servers(args) => servers::run(&args),
+            Self::Processors => processors::run(),
             Self::Bench(args) => bench::run(&args),
             Self::Picture => picture::run(),
             Self::Finetune(args) => finetune::run(&args),

@@ -185,6 +185,22 @@ fn output_of(command: &mut Command) -> Result<String> {
     Ok(stdout.into())
 }
 
+/// Cargo from the toolchain for other targets. It runs what it builds for Linux on Arm under qemu.
+pub fn cross_cargo(words: &str) -> Result<Command> {
+    let programs = tools().join("cross/bin");
+    let mut cargo = command(programs.join("cargo"), words);
+    cargo
+        .env("PATH", prepend_path(&programs)?)
+        .env("CARGO_TARGET_DIR", target().join("cross"))
+        .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
+        .env(
+            "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER",
+            "qemu-aarch64 -L /usr/aarch64-linux-gnu",
+        )
+        .env_remove("CARGO");
+    Ok(cargo)
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
