@@ -17,7 +17,6 @@ use rekindle::{
     checkpoint::ExportOptions,
     nn::{Lora, loss::cross_entropy},
     prelude::*,
-    train::check_gradients,
     weights::{Task, file_name},
 };
 use serde_json::json;
@@ -64,6 +63,7 @@ fn main() -> ExitCode {
 }
 
 fn finetune(args: &Args) -> Result<ExitCode> {
+    rekindle::nn::keep_freed_memory();
     let stop = StopSignal::install()?;
     let device = select_device()?;
     let store = Store::open(&args.store)?;
@@ -96,14 +96,12 @@ fn finetune(args: &Args) -> Result<ExitCode> {
         .resume(&mut state)?;
     if run.resumed().is_some() {
         say(format_args!("resumed step={}", state.step()));
-    } else {
-        check_gradients(state.params(), state.rng(), || loss_of(0))?;
     }
 
     while state.step() < args.steps && !stop.requested() {
         for _ in 0..BATCH {
-            let loss = loss_of(state.next_indices()?[0])?;
-            state.backward_step(&loss)?;
+            let index = state.next_indices()?[0];
+            state.train_step(|| loss_of(index))?;
         }
         note(format_args!(
             "step {}: loss {:.3}",

@@ -90,15 +90,6 @@ impl Sample {
         self.tokens.len() - self.given
     }
 
-    /// Its last `count` tokens.
-    pub fn tail(&self, count: usize) -> Self {
-        let start = self.tokens.len().saturating_sub(count);
-        Self {
-            tokens: self.tokens[start..].to_vec(),
-            given: self.given.saturating_sub(start).max(1),
-        }
-    }
-
     /// The model's input and its labels, as a batch of one.
     pub fn tensors(&self, device: &Device) -> candle_core::Result<(Tensor, Tensor)> {
         let mut labels = vec![IGNORED; self.given - 1];

@@ -20,7 +20,7 @@ use candle_core::{DType, Device, safetensors};
 use clap::{Parser, ValueEnum};
 use common::console::{self, note, say};
 use config::Config;
-use data::{Data, Sample};
+use data::Data;
 use model::Llama;
 use recipe::Recipe;
 use rekindle::{
@@ -28,15 +28,12 @@ use rekindle::{
     curves::Chart,
     nn::Lora,
     prelude::*,
-    train::check_gradients,
     weights::{file_name, peft},
 };
 use serde::Deserialize;
 use serde_json::json;
 
 const VALIDATION_LOSS: &str = "val_loss";
-/// The gradients are checked on so many tokens.
-const CHECKED_TOKENS: usize = 33;
 
 /// Fine-tunes a Llama with LoRA, and exports it. Stop it at any moment, and start it again.
 #[derive(Parser)]
@@ -71,6 +68,9 @@ struct Args {
     /// What the base is held in; the adapters are f32 in either
     #[arg(long, default_value = "f32")]
     dtype: Precision,
+    /// Compute each layer again in the backward pass, which saves memory and changes no bit
+    #[arg(long)]
+    gradient_checkpointing: bool,
     #[command(flatten)]
     recipe: recipe::Flags,
     /// Write a sample's `tokens` and their `logits` here, to check another runtime against
@@ -105,6 +105,7 @@ fn main() -> ExitCode {
 }
 
 fn finetune(args: &Args) -> Result<ExitCode> {
+    rekindle::nn::keep_freed_memory();
     let stop = StopSignal::install()?;
     let device = select_device()?;
     let store = Store::open(&args.store)?;
@@ -122,10 +123,10 @@ fn finetune(args: &Args) -> Result<ExitCode> {
     }
     let recipe = Recipe::new(&args.recipe, head.as_ref())?;
     let spec = ModelSpec { base, config, recipe, device: device.clone() };
-    if head.is_none() {
-        spec.check(&data.training[0])?;
+    let Built { params, rng, mut training, evaluating } = spec.build(args.dtype)?;
+    if args.gradient_checkpointing {
+        training.recompute = Some(params.recompute(&rng));
     }
-    let Built { params, rng, training, evaluating } = spec.build(args.dtype)?;
 
     let optimizer = AdamW::new(&params, spec.recipe.optimizer)?;
     let mut state = TrainingState::new(params, optimizer, rng)
@@ -153,10 +154,8 @@ fn finetune(args: &Args) -> Result<ExitCode> {
             let sample = &data.training[state.next_indices()?[0]];
             let (tokens, labels) = sample.tensors(&device)?;
             // Each token counts alike, whether its sample is long or short.
-            state.backward_step_weighted(
-                &training.loss(&tokens, &labels)?,
-                sample.learnt() as f64,
-            )?;
+            state
+                .train_step_weighted(sample.learnt() as f64, || training.loss(&tokens, &labels))?;
         }
         let step = state.step();
         note(format_args!("step {step}: loss {:.3}", state.update_loss().unwrap_or(f64::NAN)));
@@ -234,14 +233,6 @@ impl ModelSpec {
             "the model has weights that its config.json has no place for: {unused:?}"
         );
         Ok(Built { params, rng, training, evaluating })
-    }
-
-    /// Checks the gradients on a build of its own, since rounding in bf16 would leave no verdict.
-    fn check(&self, sample: &Sample) -> Result<()> {
-        note("Checking the gradients");
-        let Built { params, rng, training, .. } = self.build(Precision::F32)?;
-        let (tokens, labels) = sample.tail(CHECKED_TOKENS).tensors(&self.device)?;
-        Ok(check_gradients(&params, &rng, || training.loss(&tokens, &labels))?)
     }
 }
 

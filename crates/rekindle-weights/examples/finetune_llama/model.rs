@@ -3,7 +3,7 @@
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 use rekindle::nn::{
-    Embedding, Linear, RmsNorm, embedding, linear_b, linear_no_bias,
+    Embedding, Linear, Recompute, RmsNorm, embedding, linear_b, linear_no_bias,
     loss::CrossEntropy,
     ops::{sdpa, silu_mul},
     rms_norm,
@@ -18,8 +18,11 @@ pub struct Llama {
     norm: RmsNorm,
     head: Linear,
     rope_frequencies: Tensor,
+    /// Activation checkpointing around each layer.
+    pub recompute: Option<Recompute>,
 }
 
+#[derive(Clone)]
 struct Layer {
     attention_norm: RmsNorm,
     q: Linear,
@@ -52,6 +55,7 @@ impl Llama {
             norm: rms_norm(config.width, config.norm_eps, body.pp("norm"))?,
             head,
             rope_frequencies: Tensor::new(config.rope_frequencies(), builder.device())?,
+            recompute: None,
         })
     }
 
@@ -73,7 +77,14 @@ impl Llama {
         let cos = angles.cos()?.to_dtype(xs.dtype())?;
         let sin = angles.sin()?.to_dtype(xs.dtype())?;
         for layer in &self.layers {
-            xs = layer.forward(&xs, &cos, &sin)?;
+            xs = match &self.recompute {
+                Some(recompute) => {
+                    let layer = layer.clone();
+                    recompute
+                        .run([&xs, &cos, &sin], move |[xs, cos, sin]| layer.forward(xs, cos, sin))?
+                }
+                None => layer.forward(&xs, &cos, &sin)?,
+            };
         }
         xs.apply(&self.norm)
     }

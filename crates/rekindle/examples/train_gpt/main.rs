@@ -15,7 +15,6 @@ use model::{Gpt, Shape};
 use rekindle::{
     curves::{Chart, TensorBoard},
     prelude::*,
-    train::check_gradients,
 };
 use serde::Serialize;
 use text::Text;
@@ -70,6 +69,7 @@ fn main() -> ExitCode {
 }
 
 fn train(args: &Args) -> Result<ExitCode> {
+    rekindle::nn::keep_freed_memory();
     let stop = StopSignal::install()?;
     let Args { layers, width, context, seed, .. } = *args;
     ensure!(
@@ -108,17 +108,14 @@ fn train(args: &Args) -> Result<ExitCode> {
     let first_step = state.step();
     if run.resumed().is_some() {
         say(&bar, format!("resumed step={first_step}"));
-    } else {
-        let sample = text.batch(&[0, text.samples() / 2], &device)?;
-        check_gradients(state.params(), state.rng(), || model.loss(&sample))?;
     }
     if let Some(folder) = &args.tensorboard {
         TensorBoard::create(folder, &run.history()?)?.follow(state.metrics());
     }
 
     while state.step() < args.steps && !stop.requested() {
-        let loss = model.loss(&text.batch(&state.next_indices()?, &device)?)?;
-        state.backward_step(&loss)?;
+        let windows = text.batch(&state.next_indices()?, &device)?;
+        state.train_step(|| model.loss(&windows))?;
         run.save_if_due(&state)?;
         show_progress(&bar, &state);
     }

@@ -23,7 +23,6 @@ use model::{Gpt, Shape};
 use rekindle::{
     data::{Loader, from_fn},
     prelude::*,
-    train::check_gradients,
 };
 use rekindle_mpi::Mpi;
 use text::Text;
@@ -89,7 +88,6 @@ fn train(args: &Args, stop: &StopSignal, mpi: Mpi) -> Result<ExitCode> {
     let digest = text.digest();
 
     let device = select_device()?;
-    let sample = text.batch(&[0, text.samples() / 2], &device)?;
     let windows = from_fn(text.samples(), move |start, _| {
         Ok(text.batch(&[start], &Device::Cpu)?.squeeze(0)?)
     });
@@ -114,13 +112,11 @@ fn train(args: &Args, stop: &StopSignal, mpi: Mpi) -> Result<ExitCode> {
     let mut run = checkpointer.resume_with_ranks(ranks, &mut state)?;
     if run.resumed().is_some() {
         say(rank, format_args!("resumed step={}", state.step()));
-    } else {
-        check_gradients(state.params(), state.rng(), || model.loss(&sample))?;
     }
 
     while state.step() < args.steps && !run.stop_requested() {
         let windows = state.next_batch()?.to_device(&device)?;
-        state.backward_step(&model.loss(&windows)?)?;
+        state.train_step(|| model.loss(&windows))?;
         run.save_if_due(&state)?;
     }
     run.finish(&state)?;
