@@ -89,6 +89,9 @@ impl<'a, 's> GroupTest<'a, 's> {
     }
 
     fn decide_single(&mut self, level: i32, directions: u32) -> Result<GroupResult> {
+        if self.model.moves_only_zeros(self.group[0]) && self.is_one_sided()? {
+            return Ok(GroupResult::Unclear);
+        }
         let residual = self.residual(level, directions)?;
         // A loss that does not move at all has been rounded on the way, and proves nothing.
         let true_length = self.root_mean_square(level, directions, |sample| sample.measured)?;
@@ -100,6 +103,14 @@ impl<'a, 's> GroupTest<'a, 's> {
             }
         }
         Ok(if residual <= TOLERANCE { GroupResult::Right } else { GroupResult::Unclear })
+    }
+
+    /// Whether the loss changes as if a dead ReLU woke up on one side, and not along a straight line.
+    fn is_one_sided(&mut self) -> Result<bool> {
+        const DIRECTIONS: u32 = 6;
+        let slope = self.root_mean_square(-1, DIRECTIONS, |sample| sample.measured)?;
+        let asymmetry = self.root_mean_square(-1, DIRECTIONS, |sample| sample.asymmetry)?;
+        Ok(4. * asymmetry >= slope)
     }
 
     /// How far the measurements are from the predictions.

@@ -43,6 +43,8 @@ pub struct WrongGradient {
     pub name: String,
     /// About how long the error is, over the true gradient's length. It is NaN if the gradient is.
     pub relative_error: f64,
+    /// Whether the fault is that a part of the tensor gets no gradient. The error is then that part's.
+    pub is_partly_cut: bool,
 }
 
 /// Compares the backward pass with finite differences, and returns `Ok` only if they agree.
@@ -163,7 +165,7 @@ fn wrong_gradients(
 ) -> Error {
     let mut likely_cause = String::new();
     if let Some((_, nearest)) = wrong.iter().min_by_key(|(distance, _)| distance) {
-        let WrongGradient { name, relative_error } = nearest;
+        let WrongGradient { name, relative_error, .. } = nearest;
         let rank = params.get(name).map_or(0, |var| var.rank());
         let operation = suspect::likely_operation(name, rank, *relative_error);
         likely_cause =
@@ -178,6 +180,8 @@ impl fmt::Display for WrongGradient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.relative_error.is_nan() {
             write!(f, "the gradient of `{}` is not finite", self.name)
+        } else if self.is_partly_cut {
+            write!(f, "a part of `{}` gets no gradient, though the loss depends on it", self.name)
         } else {
             write!(f, "`{}` is {:.0}% off", self.name, 100. * self.relative_error)
         }

@@ -116,6 +116,14 @@ impl<'a> ModelUnderTest<'a> {
         Ok(())
     }
 
+    pub fn focus_on_zero_gradients(&mut self, index: usize) -> bool {
+        self.probes[index].focus_on_zero_gradients()
+    }
+
+    pub fn moves_only_zeros(&self, index: usize) -> bool {
+        self.probes[index].moves_only_zeros
+    }
+
     /// Moves each tensor of a group both ways by `step` units. They are left there.
     pub fn sample(&mut self, group: &[usize], direction: u32, step: f64) -> Result<Sample> {
         let change = step * self.unit;
@@ -173,7 +181,11 @@ impl<'a> ModelUnderTest<'a> {
             let probe = &mut self.probes[index];
             probe.set_gradient(store.remove(&probe.var).as_ref())?;
             if !probe.gradient_norm.is_finite() {
-                let wrong = WrongGradient { name: probe.name.clone(), relative_error: f64::NAN };
+                let wrong = WrongGradient {
+                    name: probe.name.clone(),
+                    relative_error: f64::NAN,
+                    is_partly_cut: false,
+                };
                 non_finite.push((self.distance(index), wrong));
             }
         }

@@ -26,6 +26,8 @@ pub struct Probe {
     is_zero: bool,
     gradient: Vec<f32>,
     pub gradient_norm: f64,
+    /// Whether only the elements whose gradient is exactly zero are moved.
+    pub moves_only_zeros: bool,
     /// The gradient's product with each random direction so far.
     slopes: HashMap<u32, f64>,
 }
@@ -52,6 +54,7 @@ impl Probe {
             original,
             gradient: Vec::new(),
             gradient_norm: 0.,
+            moves_only_zeros: false,
             slopes: HashMap::new(),
         })
     }
@@ -84,8 +87,22 @@ impl Probe {
         Ok(())
     }
 
+    /// From now on, moves only the elements whose gradient is exactly zero, if they are a large part of
+    /// the tensor and not all of it. Returns whether they are.
+    pub fn focus_on_zero_gradients(&mut self) -> bool {
+        let zeros = self.gradient.iter().filter(|value| **value == 0.).count();
+        self.moves_only_zeros = (self.len().div_ceil(3)..self.len()).contains(&zeros);
+        if self.moves_only_zeros {
+            self.gradient_norm = 0.;
+        }
+        self.moves_only_zeros
+    }
+
     /// The change of the loss that the gradient predicts.
     pub fn predict(&mut self, displacement: Displacement) -> f64 {
+        if self.moves_only_zeros {
+            return 0.;
+        }
         let seed = self.seed(displacement.direction);
         let gradient = &self.gradient;
         let slope = self.slopes.entry(displacement.direction).or_insert_with(|| {
@@ -142,6 +159,11 @@ impl Probe {
                 || {
                     for (offset, out) in out.iter_mut().enumerate() {
                         *out = random * noise(seed, range.start + offset);
+                    }
+                    if self.moves_only_zeros {
+                        for (out, gradient) in out.iter_mut().zip(&self.gradient[range.clone()]) {
+                            *out = if *gradient == 0. { *out } else { 0. };
+                        }
                     }
                     if along_gradient != 0. {
                         for (out, gradient) in out.iter_mut().zip(&self.gradient[range.clone()]) {

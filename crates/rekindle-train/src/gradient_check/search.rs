@@ -29,6 +29,8 @@ struct Round {
     wrong: Vec<(usize, f64)>,
     unclear: Vec<usize>,
     unexamined: Vec<usize>,
+    /// With more undecided tensors than this, it examines no others.
+    most_unclear: usize,
 }
 
 impl Findings {
@@ -37,7 +39,7 @@ impl Findings {
         let mut round = Round { unclear: Vec::from_iter(0..count), ..Round::default() };
         for point in 0..POINTS {
             let mut suspects = round.unclear;
-            round = Round::default();
+            round = Round { most_unclear: MOST_UNCLEAR, ..Round::default() };
             match model.move_to(point) {
                 Err(_) if model.budget.spent().is_some() => round.unexamined = suspects,
                 Err(error) => return Err(error),
@@ -52,10 +54,17 @@ impl Findings {
             }
         }
 
+        let is_partly_cut = round.wrong.is_empty() && round.unexamined.is_empty();
+        if is_partly_cut {
+            round.wrong = find_cut_parts(model, count)?;
+        }
+
         let name = |index| model.name(index).to_owned();
         for (index, relative_error) in round.wrong {
-            self.wrong
-                .push((model.distance(index), WrongGradient { name: name(index), relative_error }));
+            self.wrong.push((
+                model.distance(index),
+                WrongGradient { name: name(index), relative_error, is_partly_cut },
+            ));
         }
         self.unclear.extend(round.unclear.into_iter().map(name));
         self.unexamined.extend(round.unexamined.into_iter().map(name));
@@ -63,9 +72,25 @@ impl Findings {
     }
 }
 
+/// Finds tensors of which a part gets a gradient of exactly zero, though the loss depends on it.
+///
+/// Behind a cut softmax, the queries' and keys' rows of a fused projection never train, and yet they may
+/// lack only 1% of the tensor's gradient. Dead ReLUs have zeros too, and leave this undecided, which
+/// takes nothing from what the whole tensors have shown.
+fn find_cut_parts(model: &mut ModelUnderTest<'_>, count: usize) -> Result<Vec<(usize, f64)>> {
+    let mut suspects =
+        Vec::from_iter((0..count).filter(|&index| model.focus_on_zero_gradients(index)));
+    suspects.sort_by_key(|&index| model.distance(index));
+    let mut round = Round::default();
+    if !suspects.is_empty() {
+        round.examine(model, &suspects)?;
+    }
+    Ok(round.wrong)
+}
+
 impl Round {
     fn examine(&mut self, model: &mut ModelUnderTest<'_>, group: &[usize]) -> Result<()> {
-        if self.unclear.len() > MOST_UNCLEAR {
+        if self.unclear.len() > self.most_unclear {
             self.unexamined.extend(group);
             return Ok(());
         }

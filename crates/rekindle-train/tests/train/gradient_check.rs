@@ -12,10 +12,6 @@ type Operation = fn(&Tensor) -> Outcome;
 
 const NORMAL: Init = Init::Randn { mean: 0., stdev: 1. };
 
-fn random(dims: &[usize], seed: u64) -> Tensor {
-    Rng::seeded(seed).stream("data").randn(dims, DType::F32, CPU).unwrap()
-}
-
 fn squared_error(output: &Tensor) -> Outcome {
     (output - random(output.dims(), 99).to_dtype(output.dtype())?)?.sqr()?.mean_all()
 }

@@ -1,15 +1,19 @@
 //! Each part against PyTorch's results, candle's, or its own promise.
 
+mod checked_step;
 mod ema;
 mod exactness;
 mod gradient_check;
 mod layers;
+mod muon;
 mod optimizers;
 mod params;
 mod pretrained;
 mod ranks;
+mod recompute;
 mod sampler;
 mod schedules;
+mod stale_graph;
 mod step;
 
 use anyhow::Result;
@@ -20,6 +24,10 @@ const CPU: &Device = &Device::Cpu;
 
 fn values(tensor: &Tensor) -> Vec<f64> {
     tensor.flatten_all().unwrap().to_dtype(DType::F64).unwrap().to_vec1().unwrap()
+}
+
+fn random(dims: &[usize], seed: u64) -> Tensor {
+    Rng::seeded(seed).stream("data").randn(dims, DType::F32, CPU).unwrap()
 }
 
 fn numbers(json: &serde_json::Value) -> Vec<f64> {

@@ -108,3 +108,10 @@ fn zero_lengths_and_huge_steps_give_finite_rates() {
         assert!((0.0..=1.).contains(&scheduler.lr(step, 1.)));
     }
 }
+
+#[test]
+fn warmup_stable_decay_rises_stays_and_falls() {
+    let schedule = Schedule::warmup_stable_decay(2, 3, 4, 0.2);
+    let found = Vec::from_iter((0..11).map(|step| schedule.lr(step, 1.)));
+    assert_close(&found, &[0.5, 1., 1., 1., 1., 1., 0.8, 0.6, 0.4, 0.2, 0.2], 1e-12, "lr");
+}
