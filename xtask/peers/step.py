@@ -17,7 +17,7 @@ def gpt() -> tuple[torch.nn.Module, Loss]:
     return model, lambda: model(windows)
 
 
-def lora() -> tuple[torch.nn.Module, Loss]:
+def lora(length: int, *, is_checkpointed: bool) -> tuple[torch.nn.Module, Loss]:
     from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -33,7 +33,9 @@ def lora() -> tuple[torch.nn.Module, Loss]:
     )
     adapters = LoraConfig(r=8, target_modules=["q_proj", "v_proj"])
     model = get_peft_model(LlamaForCausalLM(smollm2), adapters).train()
-    tokens = torch.randint(49152, (1, 256))
+    if is_checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = torch.randint(49152, (1, length))
     return model, lambda: model(input_ids=tokens, labels=tokens).loss
 
 
@@ -44,7 +46,12 @@ def megabytes(field: str) -> float:
 
 def main() -> None:
     torch.set_num_threads(2)
-    model, loss = {"gpt": gpt, "lora": lora}[sys.argv[1]]()
+    models: dict[str, Callable[[], tuple[torch.nn.Module, Loss]]] = {
+        "gpt": gpt,
+        "lora": lambda: lora(256, is_checkpointed=False),
+        "long-lora": lambda: lora(2048, is_checkpointed=True),
+    }
+    model, loss = models[sys.argv[1]]()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
 

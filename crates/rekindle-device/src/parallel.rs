@@ -1,5 +1,6 @@
 //! The one pool of threads that rekindle's arithmetic runs on, which is candle's own.
 
+use std::sync::LazyLock;
 use std::{cell::Cell, ops::Range};
 
 use candle_core::utils::barrier_pool;
@@ -40,7 +41,19 @@ pub fn for_each<T>(items: impl ExactSizeIterator<Item = T> + Send, work: impl Fn
 /// That reaches only what is inlined into it, so mark the closure `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
-    pulp::Arch::new().dispatch(work)
+    instruction_set().dispatch(work)
+}
+
+/// The widest vector instructions of this processor. If `REKINDLE_NO_AVX512` is set, it leaves out those.
+pub fn instruction_set() -> pulp::Arch {
+    static CHOSEN: LazyLock<pulp::Arch> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        if std::env::var_os("REKINDLE_NO_AVX512").is_some() {
+            return pulp::x86::V3::try_new().map_or(pulp::Arch::Scalar, pulp::Arch::V3);
+        }
+        pulp::Arch::new()
+    });
+    *CHOSEN
 }
 
 /// Cuts a range into pieces of `size`. The last may be shorter.

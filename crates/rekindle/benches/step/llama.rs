@@ -3,15 +3,14 @@
 use candle_core::{Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use rekindle::nn::{
-    Embedding, Linear, RmsNorm, linear_no_bias,
+    Embedding, Linear, Recompute, RmsNorm, linear_no_bias,
     loss::CrossEntropy,
     ops::{sdpa, silu_mul},
     rms_norm,
-    rotary_emb::rope,
+    rotary_emb::{self, rope},
 };
 
 pub const VOCABULARY: usize = 49152;
-pub const TOKENS: usize = 256;
 const WIDTH: usize = 576;
 const MLP_WIDTH: usize = 1536;
 const HEAD_DIM: usize = 64;
@@ -25,8 +24,10 @@ pub struct Llama {
     head: Linear,
     cos: Tensor,
     sin: Tensor,
+    recompute: Option<Recompute>,
 }
 
+#[derive(Clone)]
 struct Layer {
     attention_norm: RmsNorm,
     q: Linear,
@@ -39,26 +40,31 @@ struct Layer {
     down: Linear,
 }
 
+/// The operations of the matrix products in a step of LoRA, without any that are recomputed.
+pub fn operations(tokens: usize) -> usize {
+    let layer = 2 * WIDTH * (WIDTH + KEY_HEADS * HEAD_DIM) + 3 * WIDTH * MLP_WIDTH;
+    // A frozen weight has one product in each pass. Causal attention has six, over half of the keys.
+    let per_token = 4 * (LAYERS * layer + VOCABULARY * WIDTH) + LAYERS * 6 * tokens * WIDTH;
+    tokens * per_token
+}
+
 impl Llama {
-    pub fn new(builder: VarBuilder) -> Result<Self> {
+    pub fn new(builder: VarBuilder, length: usize, recompute: Option<Recompute>) -> Result<Self> {
         let small = Init::Randn { mean: 0., stdev: 0.02 };
         let tokens = builder.get_with_hints((VOCABULARY, WIDTH), "tokens", small)?;
         let mut layers = Vec::new();
         for layer in 0..LAYERS {
             layers.push(Layer::new(builder.pp("layers").pp(layer))?);
         }
-        let frequencies =
-            (0..HEAD_DIM).step_by(2).map(|at| 1e5f32.powf(-(at as f32) / HEAD_DIM as f32));
-        let frequencies = Tensor::from_iter(frequencies, builder.device())?;
-        let positions = Tensor::arange(0., TOKENS as f32, builder.device())?.unsqueeze(1)?;
-        let angles = positions.broadcast_mul(&frequencies)?;
+        let (cos, sin) = rotary_emb::tables(length, HEAD_DIM, 1e5, builder.device())?;
         Ok(Self {
             layers,
             norm: rms_norm(WIDTH, 1e-5, builder.pp("norm"))?,
             head: Linear::new(tokens.clone(), None),
             tokens: Embedding::new(tokens, WIDTH),
-            cos: angles.cos()?,
-            sin: angles.sin()?,
+            cos,
+            sin,
+            recompute,
         })
     }
 
@@ -66,7 +72,13 @@ impl Llama {
         let length = windows.dim(1)? - 1;
         let mut xs = self.tokens.forward(&windows.narrow(1, 0, length)?)?;
         for layer in &self.layers {
-            xs = layer.forward(&xs, &self.cos, &self.sin)?;
+            let layer = layer.clone();
+            let block = move |[xs, cos, sin]: [&Tensor; 3]| layer.forward(xs, cos, sin);
+            let inputs = [&xs, &self.cos, &self.sin];
+            xs = match &self.recompute {
+                Some(recompute) => recompute.run(inputs, block)?,
+                None => block(inputs)?,
+            };
         }
         let labels = windows.narrow(1, 1, length)?;
         CrossEntropy::new().of_head(&self.head, &xs.apply(&self.norm)?, &labels)

@@ -1,5 +1,5 @@
-//! Answers `cargo xtask bench step`: for each line of input, it takes one training step of the model
-//! that its argument names, and prints the seconds and the peak memory so far.
+//! Answers `cargo xtask bench step`: for each line of input, it times that request on the model that
+//! its argument names, and prints the seconds and the peak memory so far.
 
 mod gpt;
 mod llama;
@@ -9,17 +9,30 @@ mod memory;
 use std::{env, io, time::Instant};
 
 use anyhow::Result;
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Module, Tensor};
 use memory::PeakMemory;
-use rekindle::{nn::Lora, prelude::*};
+use rekindle::{
+    nn::{self, Linear, Lora, Recompute},
+    prelude::*,
+};
 
-type Loss = Box<dyn Fn() -> candle_core::Result<Tensor>>;
+/// The side of the square matrices whose product shows what the kernel can do.
+const LARGE: usize = 2048;
+
+struct Model {
+    loss: Box<dyn Fn() -> candle_core::Result<Tensor>>,
+    /// The floating-point operations of a step's matrix products.
+    operations: usize,
+}
 
 fn main() -> Result<()> {
+    nn::keep_freed_memory();
     let params = Params::seeded(0, &Device::Cpu);
-    let loss = match env::args().nth(1).as_deref() {
-        Some("gpt") => gpt_loss(&params)?,
-        Some("lora") => lora_loss(&params)?,
+    let rng = Rng::seeded(0);
+    let model = match env::args().nth(1).as_deref() {
+        Some("gpt") => gpt(&params)?,
+        Some("lora") => lora(&params, 256, None)?,
+        Some("long-lora") => lora(&params, 2048, Some(params.recompute(&rng)))?,
         _ => {
             eprintln!("run this beside its peers: cargo xtask bench step");
             return Ok(());
@@ -28,34 +41,76 @@ fn main() -> Result<()> {
 
     // As in PyTorch, which makes them at its first step, the optimizer's moments count.
     let memory = PeakMemory::from_now()?;
-    let optimizer = AdamW::new(&params, AdamConfig::new(1e-4))?;
-    let mut state =
-        TrainingState::new(params, optimizer, Rng::seeded(0)).with_clipping(Clipping::L2(1.));
-    state.backward_step(&loss()?)?;
+    let new_state = || -> Result<_> {
+        let optimizer = AdamW::new(&params, AdamConfig::new(1e-4))?;
+        Ok(TrainingState::new(params.clone(), optimizer, rng.clone())
+            .with_clipping(Clipping::L2(1.)))
+    };
+    let mut state = new_state()?.without_gradient_checks();
+    state.train_step(&model.loss)?;
     println!("ready");
 
-    for line in io::stdin().lines() {
-        line?;
-        let started = Instant::now();
-        state.backward_step(&loss()?)?;
-        let seconds = started.elapsed().as_secs_f64();
+    for request in io::stdin().lines() {
+        let seconds = match request?.as_str() {
+            "product" => {
+                time_large_product()? * model.operations as f64 / (2 * LARGE.pow(3)) as f64
+            }
+            // Both checks lie within these steps.
+            "checked start" => time_steps(&mut new_state()?, &model, 21)?,
+            "unchecked start" => {
+                time_steps(&mut new_state()?.without_gradient_checks(), &model, 21)?
+            }
+            _ => time_steps(&mut state, &model, 1)?,
+        };
         println!("{seconds} megabytes={}", memory.megabytes()?);
     }
     Ok(())
 }
 
-fn gpt_loss(params: &Params) -> Result<Loss> {
-    let shape = gpt::Shape { vocabulary: 8192, width: 256, heads: 4, context: 256, layers: 4 };
-    let model = gpt::Gpt::new(shape, params.builder())?;
-    let windows = random_tokens(8, shape.context + 1, shape.vocabulary)?;
-    Ok(Box::new(move || model.loss(&windows)))
+fn time_steps(state: &mut TrainingState<AdamW>, model: &Model, steps: usize) -> Result<f64> {
+    let started = Instant::now();
+    for _ in 0..steps {
+        state.train_step(&model.loss)?;
+    }
+    Ok(started.elapsed().as_secs_f64())
 }
 
-fn lora_loss(params: &Params) -> Result<Loss> {
+/// The fastest of a few.
+fn time_large_product() -> Result<f64> {
+    let matrix = Tensor::ones((LARGE, LARGE), DType::F32, &Device::Cpu)?;
+    let layer = Linear::new(matrix.clone(), None);
+    let mut fastest = f64::INFINITY;
+    for _ in 0..7 {
+        let started = Instant::now();
+        layer.forward(&matrix)?;
+        fastest = fastest.min(started.elapsed().as_secs_f64());
+    }
+    Ok(fastest)
+}
+
+fn gpt(params: &Params) -> Result<Model> {
+    const BATCH: usize = 8;
+    let shape = gpt::Shape { vocabulary: 8192, width: 256, heads: 4, context: 256, layers: 4 };
+    let gpt::Shape { vocabulary, width, context, layers, .. } = shape;
+    let model = gpt::Gpt::new(shape, params.builder())?;
+    let windows = random_tokens(BATCH, context + 1, vocabulary)?;
+    // A weight has three products in a step. Causal attention has six, over half of the keys.
+    let per_token = 6 * (layers * 12 * width + vocabulary) * width + layers * 6 * context * width;
+    Ok(Model {
+        loss: Box::new(move || model.loss(&windows)),
+        operations: BATCH * context * per_token,
+    })
+}
+
+fn lora(params: &Params, tokens: usize, recompute: Option<Recompute>) -> Result<Model> {
     params.freeze(|name| !Lora::is_adapter(name));
-    let model = Lora::new(8, ["q_proj", "v_proj"]).apply(|| llama::Llama::new(params.builder()))?;
-    let windows = random_tokens(1, llama::TOKENS + 1, llama::VOCABULARY)?;
-    Ok(Box::new(move || model.loss(&windows)))
+    let build = || llama::Llama::new(params.builder(), tokens, recompute);
+    let model = Lora::new(8, ["q_proj", "v_proj"]).apply(build)?;
+    let windows = random_tokens(1, tokens + 1, llama::VOCABULARY)?;
+    Ok(Model {
+        loss: Box::new(move || model.loss(&windows)),
+        operations: llama::operations(tokens),
+    })
 }
 
 fn random_tokens(batch: usize, length: usize, vocabulary: usize) -> Result<Tensor> {

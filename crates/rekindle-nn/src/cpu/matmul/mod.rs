@@ -16,6 +16,7 @@ use kernel::{BLOCK_COLUMNS, Product};
 pub use matrix::{Element, Matrix};
 use pack::TILE_ROWS;
 pub use pack::transpose;
+use rekindle_device::parallel::instruction_set;
 
 use super::parallel::{self, ranges};
 
@@ -69,7 +70,7 @@ pub fn matmul<T: Element>(
             }
         }
     }
-    parallel::for_each(products.into_iter(), |product| pulp::Arch::new().dispatch(product));
+    parallel::for_each(products.into_iter(), |product| instruction_set().dispatch(product));
 }
 
 /// [`matmul`] on this thread alone, into rows that may lie anywhere.
@@ -80,7 +81,7 @@ pub fn matmul_rows<'a>(
     right: Matrix<'a>,
 ) {
     let out = out.into_iter().take(left.rows).collect();
-    pulp::Arch::new().dispatch(Product { out, start, left, right });
+    instruction_set().dispatch(Product { out, start, left, right });
 }
 
 /// The height and width of the blocks that threads take.
