@@ -39,6 +39,8 @@ mod docs {
     mod guide {}
     #[doc = include_str!("../../../docs/gradients.md")]
     mod gradients {}
+    #[doc = include_str!("../../../docs/layers.md")]
+    mod layers {}
     #[doc = include_str!("../../../docs/fine-tuning.md")]
     mod fine_tuning {}
     #[doc = include_str!("../../../docs/data.md")]

@@ -105,7 +105,7 @@ impl<'a, 's> GroupTest<'a, 's> {
         Ok(if residual <= TOLERANCE { GroupResult::Right } else { GroupResult::Unclear })
     }
 
-    /// Whether the loss changes as if a dead ReLU woke up on one side, and not along a straight line.
+    /// Whether the loss changes as if a dead unit woke up on one side, and not along a straight line.
     fn is_one_sided(&mut self) -> Result<bool> {
         const DIRECTIONS: u32 = 6;
         let slope = self.root_mean_square(-1, DIRECTIONS, |sample| sample.measured)?;

@@ -75,7 +75,7 @@ impl Findings {
 /// Finds tensors of which a part gets a gradient of exactly zero, though the loss depends on it.
 ///
 /// Behind a cut softmax, the queries' and keys' rows of a fused projection never train, and yet they may
-/// lack only 1% of the tensor's gradient. Dead ReLUs have zeros too, and leave this undecided, which
+/// lack only 1% of the tensor's gradient. Dead units have zeros too, and leave this undecided, which
 /// takes nothing from what the whole tensors have shown.
 fn find_cut_parts(model: &mut ModelUnderTest<'_>, count: usize) -> Result<Vec<(usize, f64)>> {
     let mut suspects =
