@@ -157,8 +157,8 @@ def images() -> None:
 def attention_patterns() -> None:
     grouped = [random(2, 4, 6, 3), random(2, 2, 6, 3), random(2, 2, 6, 3)]
     distance = torch.arange(6)[:, None] - torch.arange(6)
-    record("window", lambda *inputs: attend(*inputs, distance.abs() < 3), grouped)
-    record("window, causal", lambda *inputs: attend(*inputs, (distance >= 0) & (distance < 3)), grouped)
+    record("window", lambda q, k, v: attend(q, k, v, distance.abs() < 3), grouped)
+    record("window, causal", lambda q, k, v: attend(q, k, v, (distance >= 0) & (distance < 3)), grouped)
 
     def packed(q: Tensor, k: Tensor, v: Tensor, ids: Tensor) -> Tensor:
         return attend(q, k, v, (ids[:, None, :, None] == ids[:, None, None, :]) & (distance >= 0))

@@ -134,15 +134,28 @@ fn the_prompt_is_given_through_the_template_and_the_end_of_turn_is_learnt() {
 }
 
 #[test]
+fn gradient_checkpointing_changes_no_bit() {
+    let folder = Folder::new();
+    let last_line = |flags: &str| {
+        let output = folder.run(&format!("--text pairs.jsonl --steps 3 --dropout 0.1 {flags}"));
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap().lines().last().unwrap().to_owned()
+    };
+    assert_eq!(last_line("--store with --gradient-checkpointing"), last_line("--store without"));
+}
+
+#[test]
 fn a_run_checks_its_gradients_validates_keeps_its_best_and_draws_its_curves() {
     let folder = Folder::new();
     // At this rate the run goes astray, so that its best checkpoint is an early one.
     let output = folder.run("--text pairs.jsonl --store store --steps 20 --lr 3");
     let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && said.contains("Checking the gradients"), "{said}");
+    assert!(output.status.success() && !said.contains("could not be checked"), "{said}");
     assert!(said.lines().any(|line| line.contains("val_loss")), "{said}");
 
     let store = Store::open(folder.path("store")).unwrap();
+    let position: Value = store.checkpoint(&Pick::Head).unwrap().value("loop").unwrap();
+    assert_eq!(position["checks_done"], 1);
     let history = store.history(&Pick::Head).unwrap();
     let losses = history.series("val_loss");
     let steps = Vec::from_iter(losses.iter().map(|(step, _)| *step));
