@@ -33,7 +33,8 @@ impl Network {
             layers,
             dropout: Dropout::new(0.1, rng.stream("dropout"))?,
             inputs: Tensor::new(&[[1_f32; WIDTH]; 2], gpu)?,
-            labels: Tensor::new(&[0_u32, 1], gpu)?,
+            // As a loader hands them out.
+            labels: Tensor::new(&[0_u32, 1], &Device::Cpu)?,
         };
         let optimizer = AdamW::new(&params, AdamConfig::new(1e-3))?;
         Ok((network, TrainingState::new(params, optimizer, rng)))
@@ -76,6 +77,24 @@ fn a_step_waits_once_and_builds_one_generator_however_it_clips() -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a build for CUDA: cargo xtask cuda"]
+fn labels_on_the_gpu_take_one_more_wait_to_check_their_range() -> Result<()> {
+    let trial = Trial::start(Setup::default());
+    let gpu = Device::new_cuda(0)?;
+    let (mut network, mut state) = Network::new(&gpu)?;
+    network.labels = network.labels.to_device(&gpu)?;
+    network.step(&mut state)?;
+    let (stepped, counts) = trial.count(|| network.step(&mut state));
+    stepped?;
+    assert_eq!((counts.waits, counts.downloads), (2, 2));
+
+    network.labels = Tensor::new(&[0, u32::MAX], &gpu)?;
+    let error = network.step(&mut state).unwrap_err().to_string();
+    assert!(error.contains("has the label 4294967295"), "{error}");
     Ok(())
 }
 
