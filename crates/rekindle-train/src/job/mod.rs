@@ -33,11 +33,8 @@ impl Job {
 
     /// Takes this rank's part in an exchange by telling the others its error, and returns that.
     pub fn share_error(&self, call: &str, error: Error) -> Error {
-        let message = Message::<()> { call: call.into(), payload: Err(error.to_string()) };
-        if let Ok(bytes) = serde_json::to_vec(&message) {
-            // If the ranks cannot talk either, this rank's own error still says most.
-            let _ = self.0.all_gather(&bytes);
-        }
+        // If the ranks cannot talk either, this rank's own error still says most.
+        let _ = self.send::<()>(call, Err(&error));
         error
     }
 
@@ -47,10 +44,7 @@ impl Job {
         call: &str,
         own: Result<T>,
     ) -> Result<Vec<T>> {
-        let payload = own.as_ref().map_err(Error::to_string);
-        let bytes =
-            serde_json::to_vec(&Message { call: call.into(), payload }).map_err(out_of_touch)?;
-        let received = self.0.all_gather(&bytes).map_err(Error::Collectives);
+        let received = self.send(call, own.as_ref());
         // A rank's own error says most, and still has its type.
         own?;
         let received = received?;
@@ -80,6 +74,13 @@ impl Job {
             values.push(serde_json::from_value(value).map_err(out_of_touch)?);
         }
         Ok(values)
+    }
+
+    /// Sends this rank's message, and returns those of all ranks.
+    fn send<T: Serialize>(&self, call: &str, own: Result<&T, &Error>) -> Result<Vec<Vec<u8>>> {
+        let message = Message { call: call.into(), payload: own.map_err(Error::to_string) };
+        let bytes = serde_json::to_vec(&message).map_err(out_of_touch)?;
+        self.0.all_gather(&bytes).map_err(Error::Collectives)
     }
 }
 
